@@ -1,0 +1,1 @@
+"""Comparisons with eager PyTorch, and benchmarks."""

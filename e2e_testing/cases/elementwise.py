@@ -1,0 +1,185 @@
+import operator
+from math import inf, nan
+
+import torch
+import torch.nn.functional as F
+
+from ..framework import between, bools, case, exactly, floats, ints
+
+EDGES = [0.0, -0.0, 1e-30, -1e-4, 0.5, -0.5, 1.0, -1.0, 1.5, 2.5, -2.5, 20.0, -20.0, 88.5, 100.0, -104.0]
+EDGES += [12345.678, 3e9, -1e20, 3e38, inf, -inf, nan]
+edges = exactly(EDGES)
+edge_column = exactly([[value] for value in EDGES])
+
+for name in (
+    "abs neg sign floor ceil trunc round exp exp2 expm1 log log2 log10 log1p sqrt rsqrt reciprocal sin cos tan "
+    "asin acos atan sinh cosh tanh asinh acosh atanh erf sigmoid relu isnan isinf isfinite square frac"
+).split():
+    op = getattr(torch, name)
+    case(name, lambda x, y, op=op: (op(x), op(y)), between(-4, 4, 200), edges)
+
+for name in (
+    "gelu silu elu selu celu leaky_relu hardtanh relu6 hardswish hardsigmoid softplus mish logsigmoid".split()
+):
+    case(name, getattr(F, name), between(-30, 30, 7, 33))
+case("gelu_tanh", lambda x: F.gelu(x, approximate="tanh"), between(-10, 10, 300))
+case("prelu", F.prelu, floats(2, 3, 4), floats(3))
+case("glu", F.glu, floats(3, 8))
+
+for name in "add sub mul div maximum minimum eq ne lt le gt ge copysign atan2 pow fmod remainder".split():
+    case(f"{name}_edges", getattr(torch, name), edge_column, edges)
+case(
+    "small_arguments_keep_precision",
+    lambda x: [
+        f(x) / x
+        for f in (
+            torch.expm1,
+            torch.log1p,
+            torch.tanh,
+            torch.sinh,
+            torch.asinh,
+            torch.atanh,
+            torch.erf,
+            torch.sin,
+        )
+    ],
+    exactly([1e-10, -1e-7, 1e-5, 3e-4, -1e-3, 0.02]),
+)
+
+for name in "add sub mul truediv floordiv mod lt eq".split():
+    op = getattr(operator, name)
+    case(f"{name}_broadcast", op, floats(2, 1, 4), between(1, 2, 3, 1))
+    case(f"{name}_scalars", lambda x, op=op: (op(x, 2), op(x, -0.7), op(3, x)), between(1, 9, 5))
+    case(
+        f"{name}_ints",
+        lambda x, y, op=op: (op(x, y), op(x, -y), op(x, 2.5)),
+        ints(-50, 50, 40),
+        ints(1, 9, 40),
+    )
+
+case(
+    "add_alpha",
+    lambda x, y: (torch.add(x, y, alpha=2.5), torch.sub(x, y, alpha=3), torch.rsub(x, y, alpha=2)),
+    floats(4),
+    floats(4),
+)
+case("add_dynamic", torch.add, floats("n", 1, 5), floats("m", 5))
+case("add_dynamic_same_size", lambda x, y: x * y + x[:, :1], floats("n", "m"), floats("n", "m"))
+case("add_zero_rank", torch.add, floats(), floats())
+case("add_empty", torch.add, floats(0, 3), floats(3))
+case("add_bools", lambda x, y: (x + y, x * y, x + 1, x * 0.5), bools(9), bools(9))
+case("add_wraps", lambda x: (x + 200, x * x, -x, x - 7), ints(0, 256, 50, dtype=torch.uint8))
+case(
+    "add_large_int64", lambda x: (x + (2**53 + 1), x * 3, x > 2**60 + 1), exactly([2**60 + 1, 2**60 + 2, -5])
+)
+case("div_trunc", lambda x, y: torch.div(x, y, rounding_mode="trunc"), ints(-50, 50, 40), ints(-9, -1, 40))
+case(
+    "div_floor_float",
+    lambda x, y: torch.div(x, y, rounding_mode="floor"),
+    exactly([1.0, -1.0, 5.5, 0.0, 7.0]),
+    exactly([0.1, 0.1, -2.0, -3.0, 0.0]),
+)
+case(
+    "div_mode_scalar",
+    lambda x: (torch.div(x, 0.3, rounding_mode="trunc"), torch.div(x, -2, rounding_mode="floor")),
+    floats(20),
+)
+case("div_by_minus_one", lambda x, y: (x // y, x % y), exactly([7, -7, 0]), exactly([-1, -1, -1]))
+case(
+    "div_uint8",
+    lambda x, y: (x // y, x % y, x / y),
+    ints(100, 256, 30, dtype=torch.uint8),
+    ints(1, 256, 30, dtype=torch.uint8),
+)
+case("pow_exponents", lambda x: [x**e for e in (0, 1, 2, 3, 0.5, -0.5, -1, -2, 5, 1.7)], edges)
+case("pow_ints", lambda x, y: (x**y, x**3, 2**y, x**0.5), ints(-4, 5, 30), ints(0, 20, 30))
+case("pow_negative_int_exponent", torch.pow, ints(-2, 3, 30), ints(-4, 0, 30))
+case("pow_scalar_base", lambda x: 10000.0**x, between(-1, 1, 30))
+case("clamp", lambda x: (x.clamp(-1, 1), x.clamp(min=0.5), x.clamp(max=0), x.clamp(2, 1)), edges)
+case("clamp_tensors", torch.clamp, floats(4, 5), floats(5), floats(4, 1))
+case("clamp_ints", lambda x: (x.clamp(-2, 3), x.clamp(0.5, 2.5), x.abs(), x.sign()), ints(-9, 9, 30))
+case("where", torch.where, bools(3, 1), floats(4), ints(0, 9, 3, 4))
+case(
+    "where_scalars",
+    lambda m, x: (torch.where(m, 1, 0), torch.where(m, x, -inf), torch.where(m, 0.5, x)),
+    bools(6),
+    floats(6),
+)
+case(
+    "masked_fill", lambda x, m: (x.masked_fill(m, -inf), x.masked_fill(m, x[0, 0])), floats("n", 4), bools(4)
+)
+case(
+    "logical",
+    lambda x, y: (x.logical_and(y), x.logical_or(y), x.logical_xor(y), x.logical_not()),
+    ints(-1, 2, 20),
+    exactly([0.0, nan, 0.5, -0.0] * 5),
+)
+case(
+    "bitwise",
+    lambda x, y: (x & y, x | y, x ^ y, ~x, x & 6),
+    ints(-99, 99, 20),
+    ints(-99, 99, 20, dtype=torch.int32),
+)
+case(
+    "bitwise_bools", lambda x, y: (x & y, x | y, x ^ y, ~x, x < y, torch.maximum(x, y)), bools(20), bools(20)
+)
+case(
+    "shifts",
+    lambda x, y: (x << y, x >> y, x >> 2),
+    ints(-99, 99, 80, dtype=torch.int32),
+    ints(-2, 40, 80, dtype=torch.int32),
+)
+case(
+    "lerp_addcmul",
+    lambda x, y, w: (torch.lerp(x, y, w), torch.addcmul(x, y, w, value=2)),
+    floats(9),
+    floats(9),
+    floats(9),
+)
+case("nan_to_num", torch.nan_to_num, edges)
+case("logaddexp", torch.logaddexp, between(-200, 200, 30), between(-200, 200, 30))
+case(
+    "int_to_float_functions", lambda x: (x.sqrt(), x.exp(), x.sigmoid(), x.floor(), x.isnan()), ints(0, 9, 9)
+)
+
+DTYPES = "bool uint8 int8 int16 int32 int64 float16 bfloat16 float32 float64".split()
+for name in DTYPES:
+    dtype = getattr(torch, name)
+    x = (
+        bools(16)
+        if dtype == torch.bool
+        else between(0 if dtype == torch.uint8 else -100, 100, 16, dtype=dtype)
+    )
+    case(f"cast_from_{name}", lambda x: [x.to(getattr(torch, to)) for to in DTYPES], x)
+    case(
+        f"promote_{name}",
+        lambda x, y, z: (x + y, x * z, x >= y, x == z, x < 2.5),
+        x,
+        ints(0, 200, 16, dtype=torch.uint8),
+        floats(dtype=torch.float64),
+    )
+
+case(
+    "compare_rounds_the_scalar",
+    lambda x, y: (x == 0.1, y == 0.1),
+    exactly([0.1, 0.2]),
+    exactly([0.1, 0.2], torch.float16),
+)
+for name in ("float16", "bfloat16"):
+    case(
+        f"math_{name}",
+        lambda x: (x.exp(), F.gelu(x), x * 0.123, x / 7, x.tanh()),
+        floats(40, dtype=getattr(torch, name)),
+    )
+case("float16_rounds_between_ops", lambda x: (x + 2048) - 2048, exactly([0.25, 0.75, 3.0], torch.float16))
+case("bfloat16_rounds_between_ops", lambda x: (x + 256) - 256, exactly([0.25, 0.75, 3.0], torch.bfloat16))
+case(
+    "cast_round_trip_rounds",
+    lambda x: (x.half().float(), x.bfloat16().float(), x.int().float()),
+    between(-9, 9, 20),
+)
+case(
+    "arithmetic_float64",
+    lambda x: (x * 0.1 + 1e-11, x.abs().sqrt(), x / 3, x.floor(), x.round(), x.trunc()),
+    floats(40, dtype=torch.float64),
+)

@@ -1,0 +1,138 @@
+"""States a comparison with eager PyTorch in a line, and runs it on a target.
+
+case("add_broadcast", torch.add, floats(2, 3), floats(3))
+"""
+
+import copy
+import zlib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.export import Dim
+from torch.utils import _pytree as pytree
+
+import torch_kiln
+
+# A target turns a model, its examples and its dynamic shapes into something to call.
+TARGETS: dict[str, Callable[..., Callable[..., Any]]] = {
+    "cpu": lambda model, args, dynamic: torch_kiln.compile(
+        model, args, backend="cpu", dynamic_shapes=dynamic
+    ),
+}
+
+# Relative and absolute. Sums may be taken in another order than eager's.
+TOLERANCES = {
+    torch.float16: (2e-3, 1e-3),
+    torch.bfloat16: (1.6e-2, 1e-2),
+    torch.float32: (1e-5, 1e-5),
+    torch.float64: (1e-12, 1e-12),
+}
+# The values that a named size takes. The first are the example's.
+SIZES = {"n": (3, 1, 5), "m": (4, 7, 2), "s": (9, 33, 16)}
+
+
+@dataclass(frozen=True)
+class Input:
+    """A recipe for a tensor. A size given as a key of SIZES is dynamic."""
+
+    shape: Sequence[int | str]
+    draw: Callable[[list[int]], torch.Tensor]
+
+    def make(self, run: int) -> torch.Tensor:
+        return self.draw([SIZES[size][run] if isinstance(size, str) else size for size in self.shape])
+
+
+def floats(*shape: int | str, dtype: torch.dtype = torch.float32) -> Input:
+    return Input(shape, lambda sizes: torch.randn(sizes, dtype=torch.float64).to(dtype))
+
+
+def between(low: float, high: float, *shape: int | str, dtype: torch.dtype = torch.float32) -> Input:
+    return Input(shape, lambda sizes: (torch.rand(sizes, dtype=torch.float64) * (high - low) + low).to(dtype))
+
+
+def ints(low: int, high: int, *shape: int | str, dtype: torch.dtype = torch.int64) -> Input:
+    """From `low` up to `high`, exclusive."""
+    return Input(shape, lambda sizes: torch.randint(low, high, sizes, dtype=dtype))
+
+
+def bools(*shape: int | str) -> Input:
+    return Input(shape, lambda sizes: torch.rand(sizes) < 0.5)
+
+
+def exactly(values: Any, dtype: torch.dtype | None = None) -> Input:
+    tensor = torch.as_tensor(values, dtype=dtype)
+    return Input(tensor.shape, lambda _: tensor.clone())
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    build: Callable[[], Any]
+    inputs: Sequence[Input]
+    fails_on: Mapping[str, str] = field(default_factory=dict)
+    """The reason, for each target on which the case is expected to fail."""
+
+
+CASES: dict[str, Case] = {}
+
+
+def _register(new: Case) -> None:
+    if CASES.setdefault(new.name, new) is not new:
+        raise ValueError(f"two cases are named {new.name}")
+
+
+def case(
+    name: str, function: Callable[..., Any], *inputs: Input, fails_on: Mapping[str, str] | None = None
+) -> None:
+    _register(Case(name, lambda: function, inputs, fails_on or {}))
+
+
+def module_case(name: str, build: Callable[[], torch.nn.Module], *inputs: Input) -> None:
+    """For a module with weights. It is built when the case runs, and put in eval mode."""
+    _register(Case(name, lambda: randomized(build()), inputs))
+
+
+def randomized(module: torch.nn.Module) -> torch.nn.Module:
+    """Moves normalisation layers off their initial ones and zeros, which would hide mistakes."""
+    for name, tensor in module.state_dict().items():
+        if tensor.dim() == 1 and tensor.is_floating_point():
+            tensor.uniform_(*((0.5, 1.5) if name.endswith(("var", "weight")) else (-0.5, 0.5)))
+    return module.eval()
+
+
+def assert_matches(actual: Any, expected: Any) -> None:
+    """The same structure, dtypes and shapes; equal integers, and floats within TOLERANCES."""
+    (actual_leaves, actual_structure), (leaves, structure) = map(pytree.tree_flatten, (actual, expected))
+    assert actual_structure == structure
+    for got, wanted in zip(actual_leaves, leaves, strict=True):
+        if isinstance(wanted, torch.Tensor):
+            rtol, atol = TOLERANCES.get(wanted.dtype, (0, 0))
+            torch.testing.assert_close(got, wanted, rtol=rtol, atol=atol, equal_nan=True)
+        else:
+            assert type(got) is type(wanted) and got == wanted
+
+
+def relative_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
+    """The largest error, as a share of the largest expected value."""
+    assert actual.shape == expected.shape and actual.dtype == expected.dtype
+    return float((actual - expected).abs().max() / expected.abs().max())
+
+
+def run_case(tested: Case, target: str) -> None:
+    """Compiles once, and compares on inputs other than the examples, at each set of dynamic sizes."""
+    torch.manual_seed(zlib.crc32(tested.name.encode()))
+    model = tested.build()
+    dims = {name: Dim(name) for name in SIZES}
+    dynamic = [
+        {axis: dims[size] for axis, size in enumerate(x.shape) if isinstance(size, str)}
+        for x in tested.inputs
+    ]
+    compiled = TARGETS[target](copy.deepcopy(model), tuple(x.make(0) for x in tested.inputs), dynamic)
+    for run in range(3 if any(dynamic) else 1):
+        inputs = [x.make(run) for x in tested.inputs]
+        eager_inputs = copy.deepcopy(inputs)
+        with torch.no_grad():
+            assert_matches(compiled(*inputs), model(*eager_inputs))
+        assert_matches(inputs, eager_inputs)

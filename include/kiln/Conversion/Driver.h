@@ -1,0 +1,17 @@
+// The part of a conversion that every target shares: the walk over a function,
+// decomposition on demand, and the report of what could not be lowered.
+#pragma once
+
+#include "kiln/Rules.h"
+
+namespace kiln {
+
+/// Builds an op's replacement, of builtin types, before it. Gives nothing if
+/// the target has no rule for the op.
+using LowerOp = function_ref<std::optional<Lowered>(Operation *)>;
+
+/// Lowers every torch op of `function`, leaving torch_c casts at its edges.
+/// Emits one error for each op that cannot be lowered.
+LogicalResult convertFunction(func::FuncOp function, LowerOp lower);
+
+} // namespace kiln

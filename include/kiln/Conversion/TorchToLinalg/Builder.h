@@ -1,0 +1,122 @@
+// The builder that linalg rules receive. A tensor is described by a formula for
+// its elements; the builder turns that into a linalg.generic.
+#pragma once
+
+#include "kiln/Conversion/TorchToLinalg/Scalar.h"
+#include "kiln/Rules.h"
+
+namespace kiln::to_linalg {
+
+class Builder;
+
+/// A position in a tensor, or a shape.
+struct Indices : Shape {
+  using Size = kiln::Size; // SmallVector has a member of this name.
+  using Shape::Shape;
+  Indices(const Shape &sizes) : Shape(sizes) {}
+  Indices with(int64_t dim, const Size &index) const;
+  /// The elements from `begin` up to `end`, or up to the last.
+  Indices slice(int64_t begin, std::optional<int64_t> end = std::nullopt) const;
+  Indices operator+(ArrayRef<Size> more) const;
+};
+
+class Tensor {
+public:
+  Tensor() = default;
+  Tensor(Builder &builder, Value value, Type dtype, Indices shape)
+      : b(&builder), value(value), type(dtype), sizes(std::move(shape)) {}
+  operator Value() const { return value; }
+
+  Type dtype() const { return type; }
+  const Indices &shape() const { return sizes; }
+  const Size &size(int64_t dim) const { return sizes[dim]; }
+  int64_t rank() const { return std::ssize(sizes); }
+  bool isEmpty() const;
+
+  // These read one element, inside a formula.
+
+  Scalar operator[](const Indices &at) const;
+  /// Reads as if broadcast to the rank of `at`.
+  Scalar broadcast(const Indices &at) const;
+  /// Reads at sums of multiples of loop indices, as convolutions do.
+  Scalar window(const Indices &at) const;
+
+  /// Reads with tensor.extract, where this tensor may be larger than the loops.
+  Scalar extract(const Indices &at) const;
+
+private:
+  Builder *b = nullptr;
+  Value value;
+  Type type;
+  Indices sizes;
+};
+
+using Formula = function_ref<Scalar(const Indices &at)>;
+/// Gives the next value of the accumulator for the result at `at`.
+using Step = function_ref<Scalar(const Indices &at, const Indices &inner, Scalar accumulator)>;
+
+class Builder : public RuleBuilder {
+public:
+  using RuleBuilder::RuleBuilder;
+  std::string read(Value value, Tensor &out);
+  std::string read(Value value, Scalar &out);
+  std::string read(Value value, Size &out);
+
+  Scalar constant(double number, Type dtype) { return Scalar::constant(*this, number, dtype); }
+  Scalar scalar(const Size &size) { return {*this, size}; }
+
+  /// Wraps a builtin tensor, and remembers its sizes for the rules that use it later.
+  Tensor wrap(Value value, Type dtype, const Indices &shape);
+  Tensor empty(const Indices &shape, Type dtype);
+  Tensor fill(const Indices &shape, Scalar element);
+  /// The formula's value is converted to `dtype`.
+  Tensor generate(const Indices &shape, Type dtype, Formula formula);
+  /// Runs `step` over `inner` for each element, starting from `initial`.
+  Tensor reduce(const Tensor &initial, const Indices &inner, Step step);
+  Tensor convert(const Tensor &input, Type dtype);
+  Tensor widen(const Tensor &input) { return convert(input, torch::computeDtype(input.dtype())); }
+
+  /// `shape` must hold as many elements as `input`.
+  Tensor reshape(const Tensor &input, const Indices &shape);
+  Tensor slice(const Tensor &input, const Indices &offsets, const Indices &shape,
+               const Indices &steps);
+  Tensor insertSlice(const Tensor &source, const Tensor &target, const Indices &offsets,
+                     const Indices &steps);
+  /// Negative amounts cut elements off.
+  Tensor pad(const Tensor &input, const Indices &before, const Indices &after, Scalar element);
+
+  // Each requirement that cannot be decided now becomes a cf.assert. The ones
+  // that return a bool give false if they are sure to fail.
+
+  bool requireEqual(const Size &lhs, const Size &rhs);
+  bool requireAtLeast(const Size &size, int64_t minimum, StringRef message);
+  void require(Scalar condition, StringRef message);
+  void requireNone(const Tensor &input, function_ref<Scalar(Scalar)> isBad, StringRef message);
+  /// The common shape, or nothing if the sizes differ. A dynamic size is never stretched.
+  std::optional<Indices> broadcastShapes(const Indices &lhs, const Indices &rhs);
+
+private:
+  friend class Tensor;
+  struct Loops;
+  Scalar load(const Tensor &input, const Indices &at, bool allowWindows);
+
+  Loops *loops = nullptr;
+  DenseMap<Value, Indices> knownShapes;
+};
+
+/// "[2, ?, 3]"
+std::string describe(const Indices &shape);
+
+using LinalgRules = Rules<Builder>;
+void addElementwiseRules(LinalgRules &rules);
+void addNumberRules(LinalgRules &rules);
+void addCreationRules(LinalgRules &rules);
+void addLayoutRules(LinalgRules &rules);
+void addIndexingRules(LinalgRules &rules);
+void addReductionRules(LinalgRules &rules);
+void addMatmulRules(LinalgRules &rules);
+void addConvolutionRules(LinalgRules &rules);
+void addPoolingRules(LinalgRules &rules);
+void addControlFlowRules(LinalgRules &rules);
+
+} // namespace kiln::to_linalg

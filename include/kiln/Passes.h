@@ -1,0 +1,16 @@
+#pragma once
+
+#include "kiln/Dialect/Torch/Torch.h"
+#include "kiln/Tuning/Iree.h"
+
+namespace kiln {
+
+#define GEN_PASS_DECL
+#include "kiln/Passes.h.inc"
+
+void registerPipelines();
+
+/// The operators that convert-torch-to-linalg accepts, decomposed or directly.
+SmallVector<StringRef> operatorsLoweredToLinalg();
+
+} // namespace kiln

@@ -1,0 +1,83 @@
+#ifndef KILN_PASSES_TD
+#define KILN_PASSES_TD
+
+include "mlir/Pass/PassBase.td"
+
+defvar linalgDialects = [
+  "mlir::arith::ArithDialect", "mlir::cf::ControlFlowDialect", "mlir::linalg::LinalgDialect",
+  "mlir::math::MathDialect", "mlir::scf::SCFDialect", "mlir::tensor::TensorDialect"
+];
+defvar castDialects = [
+  "kiln::torch::TorchConversionDialect", "mlir::arith::ArithDialect", "mlir::tensor::TensorDialect"
+];
+
+// Torch to torch.
+
+def DecomposeComplexOps : Pass<"torch-decompose-complex-ops", "mlir::func::FuncOp"> {
+  let summary = "Rewrite composite ops in terms of the core ops";
+  let options = [ListOption<"legalOps", "legal-ops", "std::string", "Ops to keep, like aten.linear">];
+}
+
+def FoldBatchNorm : Pass<"torch-fold-batch-norm", "mlir::func::FuncOp"> {
+  let summary = "Move inference batch norm into the weights of the convolution before it";
+}
+
+// Conversion.
+
+def ConvertTorchToLinalg : Pass<"convert-torch-to-linalg", "mlir::func::FuncOp"> {
+  let summary = "Lower torch ops to linalg on tensors, or report each that cannot be";
+  let dependentDialects = !listconcat(linalgDialects, ["kiln::torch::TorchConversionDialect"]);
+}
+
+def FuncBackendTypeConversion : Pass<"torch-func-backend-type-conversion", "mlir::ModuleOp"> {
+  let summary = "Give functions and calls builtin types";
+  let dependentDialects = castDialects;
+}
+
+def FinalizingBackendTypeConversion
+    : Pass<"torch-finalizing-backend-type-conversion", "mlir::func::FuncOp"> {
+  let summary = "Remove the casts that a conversion left, and fail if a torch op remains";
+  let dependentDialects = castDialects;
+}
+
+// Tuning: from portable linalg to what IREE runs best on one device.
+
+def HoistWeightWork : Pass<"kiln-hoist-weight-work", "mlir::ModuleOp"> {
+  let summary = "Move the work that depends only on weights from @forward into @prepare";
+  let description = [{
+    Weights are the arguments with a `kiln.weight` attribute. @prepare takes the arguments that
+    @forward had at first, and each of its results becomes a further argument of @forward.
+  }];
+  let options = [Option<"keepViews", "keep-views", "bool", "false",
+                        "Leave transposes and slices of weights for kernels to read through">];
+}
+
+def FuseElementwise : Pass<"kiln-fuse-elementwise", "mlir::func::FuncOp"> {
+  let summary = "Turn named linalg ops into generic ones, and fuse chains of elementwise ops";
+  let dependentDialects = !listconcat(linalgDialects, ["mlir::affine::AffineDialect"]);
+}
+
+def GenerateCpuKernels : Pass<"kiln-generate-cpu-kernels", "mlir::ModuleOp"> {
+  let summary = "Replace contractions, windows and their epilogues with register-tiled kernels";
+  let options = [
+    Option<"vectorBits", "vector-bits", "unsigned", "256", "The width of a vector register">,
+    Option<"vectorRegisters", "vector-registers", "unsigned", "16", "The number of them">,
+    Option<"threads", "threads", "unsigned", "1", "The number of threads that share a kernel">
+  ];
+  let dependentDialects = !listconcat(linalgDialects, [
+    "kiln::iree::FlowDialect", "kiln::iree::StreamDialect", "mlir::memref::MemRefDialect",
+    "mlir::vector::VectorDialect"
+  ]);
+}
+
+def RuntimeInterface : Pass<"kiln-runtime-interface", "mlir::ModuleOp"> {
+  let summary = "Give functions the calling convention of an Executable";
+  let description = [{
+    Unused arguments and empty results go. Checks of tensor values become a last result, the
+    status word. Each result is written to a buffer that the caller passes. A JSON manifest in
+    the function's reflection data tells the runtime all this.
+  }];
+  let dependentDialects = !listconcat(linalgDialects, ["kiln::iree::HalDialect"]);
+}
+
+#endif

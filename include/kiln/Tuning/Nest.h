@@ -1,0 +1,60 @@
+// A loop nest over strided memory: an optional reduction, then elementwise stages.
+// Matmul, every kind of convolution, and pooling are all instances of it.
+#pragma once
+
+#include "kiln/Tuning/Views.h"
+
+namespace kiln {
+
+struct CpuTarget {
+  /// Floats in a vector register.
+  int64_t lanes;
+  int64_t registers;
+  int64_t threads;
+};
+
+/// The body of a linalg op, and where each of its inputs comes from.
+struct Stage {
+  /// For the value of the stage before, and for an input that the body ignores.
+  static constexpr int64_t kPrevious = -1, kUnused = -2;
+  Block *body;
+  /// Indices into Nest::inputs.
+  SmallVector<int64_t> sources;
+};
+
+using Loops = SmallVector<int64_t>;
+
+struct Nest {
+  /// A loop with extent 1 takes no part.
+  Shape extents;
+  /// From the outermost.
+  Loops reductionLoops;
+  /// The parallel loop whose iterations fill the lanes of a vector.
+  int64_t vectorLoop = 0;
+
+  /// With one stride for each loop.
+  SmallVector<View, 4> inputs;
+  std::optional<Stage> reduction;
+  TypedAttr initial;
+  /// The input of the reduction that all rows of a tile share: the filter or right-hand matrix.
+  std::optional<int64_t> shared;
+  SmallVector<Stage> epilogue;
+
+  /// The last value computed, and the loops that make up each of its dimensions.
+  Value result;
+  SmallVector<Loops> resultDims;
+
+  Loops parallelLoops() const;
+  Size iterations(const Loops &loops) const;
+};
+
+/// The nest of `op` with the elementwise ops after it, or nothing if IREE should compile `op`.
+/// The builder is left at the last op that the nest covers.
+std::optional<Nest> matchNest(ImplicitLocOpBuilder &b, Views &views, linalg::GenericOp op,
+                              const CpuTarget &target);
+
+/// Builds the kernels that compute `nest.result`, and returns their replacement for it.
+Value emitNest(ImplicitLocOpBuilder &b, Views &views, iree::Kernels &kernels, Nest nest,
+               const CpuTarget &target);
+
+} // namespace kiln

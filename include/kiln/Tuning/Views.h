@@ -1,0 +1,56 @@
+// Sees through reshapes, slices, transposes and broadcasts to the tensor that holds the data.
+#pragma once
+
+#include "kiln/Tuning/Iree.h"
+
+namespace kiln {
+
+/// Marks the function arguments whose values are fixed at compile time.
+constexpr StringLiteral kWeightAttribute = "kiln.weight";
+bool isWeight(Value value);
+
+/// Whether `op` only rearranges or broadcasts the elements of its one input.
+bool isCopy(Operation *op);
+
+/// The element at index i is buffer[offset + sum of i[d] * strides[d]].
+struct View {
+  iree::Buffer buffer;
+  Size offset;
+  Shape strides;
+  /// Whether a kernel wrote the buffer in another order than the program's.
+  bool isReordered = false;
+};
+
+/// Whether stepping by `outer` is the same as `extent` steps by `inner`.
+bool continues(const Size &outer, const Size &inner, const Size &extent);
+Shape contiguousStrides(ArrayRef<Size> shape);
+
+class Views {
+public:
+  explicit Views(ImplicitLocOpBuilder &builder) : b(builder) {}
+
+  /// In terms of the function's arguments where possible, so that equal sizes look equal.
+  Shape shape(Value tensor);
+  View of(Value tensor);
+  /// The view with one stride for each loop of `map`, or nothing if `map` is not linear.
+  std::optional<View> through(Value tensor, AffineMap map);
+
+  void noteShape(Value tensor, Shape sizes) { noted[tensor] = std::move(sizes); }
+
+  /// Puts dimension `order[i]` of the program's tensor at position i of `stored`, and returns
+  /// that tensor. The transpose costs nothing if only kernels read it.
+  Value reordered(Value stored, ArrayRef<int64_t> order);
+  /// The `order` of a tensor that `reordered` returned, or nothing.
+  std::optional<SmallVector<int64_t>> storedOrder(Value tensor);
+
+private:
+  Size size(Value tensor, int64_t dim);
+  Size size(OpFoldResult mixed);
+  std::optional<View> ofProducer(Operation *op);
+
+  ImplicitLocOpBuilder &b;
+  DenseMap<Value, Shape> noted;
+  DenseMap<Value, SmallVector<int64_t>> orders;
+};
+
+} // namespace kiln

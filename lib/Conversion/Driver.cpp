@@ -1,0 +1,140 @@
+#include "kiln/Conversion/Driver.h"
+#include "kiln/Transforms/TorchBuilder.h"
+
+namespace kiln {
+
+/// Ops that only carry values to the rules of their users, and die with them.
+static bool isCarrier(Operation *op) {
+  using namespace torch;
+  if (isa<ListUnpackOp>(op))
+    return op->use_empty();
+  return isa<ConstantIntOp, ConstantFloatOp, ConstantBoolOp, ConstantStrOp, ConstantDeviceOp,
+             ConstantNumberOp, ConstantNoneOp, ListConstructOp, TupleConstructOp, DerefineOp,
+             SymbolicIntOp, YieldOp, LoopConditionOp>(op);
+}
+
+/// Ops that state what tracing has already established.
+static bool isAnnotation(Operation *op) {
+  return llvm::is_contained(
+      {"bind_symbolic_shape", "aten._assert_tensor_metadata", "aten.sym_constrain_range_for_size"},
+      torch::operatorName(op));
+}
+
+/// "aten.gather(vtensor<[4,3],f32>, int) -> vtensor<[4,2],f32>"
+static std::string describe(Operation *op) {
+  auto list = [](TypeRange types) {
+    return llvm::join(llvm::map_range(types,
+                                      [](Type type) {
+                                        std::string text = llvm::formatv("{0}", type);
+                                        return StringRef(text).starts_with("!torch.")
+                                                   ? text.substr(7)
+                                                   : text;
+                                      }),
+                      ", ");
+  };
+  return llvm::formatv("{0}({1}) -> ({2})", torch::operatorName(op), list(op->getOperandTypes()),
+                       list(op->getResultTypes()));
+}
+
+static SmallVector<Operation *> opsBetween(Operation *after, Operation *before) {
+  auto first = after ? std::next(after->getIterator()) : before->getBlock()->begin();
+  return llvm::to_vector(llvm::make_pointer_range(llvm::make_range(first, before->getIterator())));
+}
+
+/// The first complaint of the verifier about `ops`. It catches the ill-typed
+/// input that a rule's own checks miss.
+static std::string verifierComplaint(ArrayRef<Operation *> ops) {
+  std::string complaint;
+  uint64_t thread = llvm::get_threadid();
+  for (Operation *op : ops) {
+    ScopedDiagnosticHandler capture(op->getContext(), [&](Diagnostic &diagnostic) {
+      if (llvm::get_threadid() != thread)
+        return failure();
+      complaint = diagnostic.str();
+      return success();
+    });
+    if (failed(verify(op)))
+      return "its operands do not fit together: " + complaint;
+  }
+  return "";
+}
+
+static std::string replaceResults(Operation *op, SmallVector<Value> values) {
+  OpBuilder b(op);
+  values.resize(op->getNumResults());
+  for (auto [result, value] : llvm::zip(op->getResults(), values)) {
+    if (result.use_empty())
+      continue;
+    Type declared = torch::builtinTypeOf(result.getType());
+    if (!value || !declared)
+      return llvm::formatv("its result of type {0} cannot be computed", result.getType());
+    if (value.getType() != declared) {
+      if (!tensor::CastOp::areCastCompatible(value.getType(), declared))
+        return llvm::formatv("it gives {0}, not the declared {1}", value.getType(), declared);
+      value = tensor::CastOp::create(b, op->getLoc(), declared, value);
+    }
+    result.replaceAllUsesWith(torch::castAcrossDialects(b, op->getLoc(), value, result.getType()));
+  }
+  return "";
+}
+
+/// Replaces and erases `op`, or returns why it cannot.
+static std::string convertOp(Operation *op, LowerOp lower) {
+  if (!torch::isTorchOp(op) || isCarrier(op))
+    return "";
+  Operation *previous = op->getPrevNode();
+  std::string refusal;
+  SmallVector<Value> folded;
+  if (isAnnotation(op)) {
+    // Nothing replaces it.
+  } else if (!isa<torch::LiteralOp>(op) && succeeded(OpBuilder(op).tryFold(op, folded)) &&
+             !folded.empty()) {
+    op->replaceAllUsesWith(folded);
+  } else if (std::optional<Lowered> lowered = lower(op)) {
+    refusal = lowered->refusal;
+    if (refusal.empty())
+      refusal = verifierComplaint(opsBetween(previous, op));
+    if (refusal.empty())
+      refusal = replaceResults(op, lowered->values);
+  } else if (const auto *rule = decompose::decompositions().find(op)) {
+    refusal = decompose::decomposeOp(op, *rule);
+    for (Operation *part : opsBetween(previous, op))
+      if (refusal.empty())
+        refusal = convertOp(part, lower);
+  } else {
+    refusal = "this operator has no lowering";
+  }
+  if (refusal.empty())
+    op->erase();
+  return refusal;
+}
+
+LogicalResult convertFunction(func::FuncOp function, LowerOp lower) {
+  SmallVector<Operation *> ops;
+  function.walk([&](Operation *op) { ops.push_back(op); });
+
+  DenseSet<Operation *> refused;
+  for (Operation *op : ops) {
+    std::string refusal = convertOp(op, lower);
+    if (refusal.empty())
+      continue;
+    // The user of a refused op's list or number is a bystander.
+    bool isBystander = llvm::any_of(op->getOperands(), [&](Value operand) {
+      return !isa<torch::ValueTensorType>(operand.getType()) &&
+             refused.contains(operand.getDefiningOp());
+    });
+    if (!isBystander)
+      emitError(op->getLoc()) << "cannot lower " << describe(op) << ": " << refusal;
+    refused.insert(op);
+  }
+  if (!refused.empty())
+    return failure();
+
+  function.walk<WalkOrder::PostOrder, ReverseIterator>([](Operation *op) {
+    if (isOpTriviallyDead(op))
+      op->erase();
+  });
+  return success();
+}
+
+} // namespace kiln

@@ -1,0 +1,121 @@
+// The builder's reshapes, slices and padding.
+#include "kiln/Conversion/TorchToLinalg/Builder.h"
+
+namespace kiln::to_linalg {
+
+namespace {
+
+/// Runs of dimensions of two shapes that hold equally many elements.
+struct Regrouping {
+  SmallVector<ReassociationIndices> from, to;
+};
+
+} // namespace
+
+/// Finds the finest runs that the sizes prove equal. At worst there is one.
+static Regrouping regroup(const Indices &from, const Indices &to) {
+  auto productOf = [](const Indices &shape, int64_t begin, int64_t end) {
+    Factors factors;
+    for (const Size &size : shape.slice(begin, end))
+      factors.multiply(size);
+    return factors;
+  };
+  auto range = [](int64_t begin, int64_t end) { return llvm::to_vector<2>(llvm::seq(begin, end)); };
+
+  Regrouping runs;
+  int64_t fromRank = std::ssize(from), toRank = std::ssize(to), fromBegin = 0, toBegin = 0;
+  for (int64_t fromEnd = 1; fromEnd < fromRank; ++fromEnd) {
+    for (int64_t toEnd = toBegin + 1; toEnd < toRank; ++toEnd) {
+      Factors head = productOf(from, fromBegin, fromEnd), tail = productOf(from, fromEnd, fromRank);
+      if ((head.divide(productOf(to, toBegin, toEnd)) && head.isOne()) ||
+          (tail.divide(productOf(to, toEnd, toRank)) && tail.isOne())) {
+        runs.from.push_back(range(std::exchange(fromBegin, fromEnd), fromEnd));
+        runs.to.push_back(range(std::exchange(toBegin, toEnd), toEnd));
+        break;
+      }
+    }
+  }
+  runs.from.push_back(range(fromBegin, fromRank));
+  runs.to.push_back(range(toBegin, toRank));
+  return runs;
+}
+
+Tensor Builder::reshape(const Tensor &input, const Indices &shape) {
+  if (input.isEmpty() || llvm::is_contained(staticShape(shape), 0))
+    return empty(shape, input.dtype());
+  Type element = torch::signless(input.dtype());
+  auto typeOf = [&](ArrayRef<int64_t> sizes) { return RankedTensorType::get(sizes, element); };
+  auto castTo = [&](Value value, Type type) { return createOrFold<tensor::CastOp>(type, value); };
+
+  if (input.rank() == 0 || shape.empty()) {
+    Value result = castTo(input, typeOf(Ints(input.rank(), 1)));
+    Type ones = typeOf(Ints(shape.size(), 1));
+    SmallVector<ReassociationIndices> none;
+    if (input.rank() > 0)
+      result = tensor::CollapseShapeOp::create(*this, ones, result, none);
+    if (!shape.empty())
+      result = tensor::ExpandShapeOp::create(*this, ones, result, none);
+    return wrap(result, input.dtype(), shape);
+  }
+
+  Regrouping runs = regroup(input.shape(), shape);
+  Value result = input;
+  if (std::ssize(runs.from) < input.rank())
+    result = tensor::CollapseShapeOp::create(*this, result, runs.from);
+  if (runs.to.size() < shape.size()) {
+    RankedTensorType expanded = typeOf(staticShape(shape));
+    result = castTo(result, tensor::CollapseShapeOp::inferCollapsedType(expanded, runs.to));
+    result =
+        tensor::ExpandShapeOp::create(*this, expanded, result, runs.to, mixedSizes(*this, shape));
+  }
+  return wrap(result, input.dtype(), shape);
+}
+
+Tensor Builder::slice(const Tensor &input, const Indices &offsets, const Indices &shape,
+                      const Indices &steps) {
+  if (input.isEmpty() || llvm::is_contained(staticShape(shape), 0))
+    return empty(shape, input.dtype());
+  return wrap(createOrFold<tensor::ExtractSliceOp>(Value(input), mixedSizes(*this, offsets),
+                                                   mixedSizes(*this, shape),
+                                                   mixedSizes(*this, steps)),
+              input.dtype(), shape);
+}
+
+Tensor Builder::insertSlice(const Tensor &source, const Tensor &target, const Indices &offsets,
+                            const Indices &steps) {
+  if (source.isEmpty())
+    return target;
+  return wrap(tensor::InsertSliceOp::create(*this, source, target, mixedSizes(*this, offsets),
+                                            mixedSizes(*this, source.shape()),
+                                            mixedSizes(*this, steps)),
+              target.dtype(), target.shape());
+}
+
+Tensor Builder::pad(const Tensor &input, const Indices &before, const Indices &after,
+                    Scalar element) {
+  Indices shape, offsets, kept, low, high;
+  for (auto [size, first, last] : llvm::zip(input.shape(), before, after)) {
+    shape.push_back(size + first + last);
+    offsets.push_back(min(max(0 - first, 0), size));
+    kept.push_back(max(size - offsets.back() + min(last, 0), 0));
+    low.push_back(min(max(first, 0), shape.back()));
+    high.push_back(shape.back() - low.back() - kept.back());
+  }
+  auto isZero = [](const Size &size) { return size.is(0); };
+  auto isGrowth = [](const Size &size) { return size.staticValue() >= 0; };
+  Tensor source = input;
+  if (llvm::all_of(before + after, isGrowth))
+    std::tie(low, high) = std::tie(before, after);
+  else
+    source = slice(input, offsets, kept, Indices(input.rank(), 1));
+
+  if (source.isEmpty())
+    return fill(shape, element);
+  if (llvm::all_of(low + high, isZero))
+    return source;
+  return wrap(tensor::PadOp::create(*this, Type(), source, mixedSizes(*this, low),
+                                    mixedSizes(*this, high), element),
+              input.dtype(), shape);
+}
+
+} // namespace kiln::to_linalg

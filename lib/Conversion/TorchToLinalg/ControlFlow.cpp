@@ -1,0 +1,79 @@
+// torch.prim.If and torch.prim.Loop. Their bodies are lowered before they are.
+#include "kiln/Conversion/TorchToLinalg/Builder.h"
+
+namespace kiln::to_linalg {
+
+static SmallVector<Type> builtinTypes(TypeRange types) {
+  return llvm::map_to_vector(types, torch::builtinTypeOf);
+}
+
+static Value builtinValue(Builder &b, Value value) {
+  if (Scalar scalar; !isa<torch::ValueTensorType>(value.getType()) && b.read(value, scalar).empty())
+    return scalar;
+  return torch::castAcrossDialects(b, b.getLoc(), value, torch::builtinTypeOf(value.getType()));
+}
+
+static SmallVector<Value> builtinValues(Builder &b, ValueRange values) {
+  return llvm::map_to_vector(values, [&](Value value) { return builtinValue(b, value); });
+}
+
+/// Moves `from` to the end of `into`, and returns what its terminator passed on.
+static SmallVector<Value> moveBody(Builder &b, Block &from, Block &into, ValueRange arguments) {
+  b.setInsertionPointToEnd(&into);
+  for (auto [old, fresh] : llvm::zip(from.getArguments(), arguments))
+    old.replaceAllUsesWith(torch::castAcrossDialects(b, b.getLoc(), fresh, old.getType()));
+  into.getOperations().splice(into.end(), from.getOperations(), from.begin(),
+                              std::prev(from.end()));
+  return builtinValues(b, from.getTerminator()->getOperands());
+}
+
+static Lowered replaceWith(ValueRange values) {
+  Lowered lowered;
+  lowered.values = values;
+  return lowered;
+}
+
+static Lowered branch(Builder &b, Operation *op) {
+  auto result = scf::IfOp::create(b, builtinTypes(op->getResultTypes()),
+                                  builtinValue(b, op->getOperand(0)), /*addThenBlock=*/true,
+                                  /*addElseBlock=*/true);
+  for (auto [from, into] : llvm::zip(op->getRegions(), result->getRegions()))
+    scf::YieldOp::create(b, moveBody(b, from.front(), into.front(), {}));
+  return replaceWith(result.getResults());
+}
+
+// The scf.while carries the iteration, the condition, and then the loop's own values.
+static Lowered loop(Builder &b, Operation *op) {
+  SmallVector<Value> state = builtinValues(b, op->getOperands());
+  Value limit = std::exchange(state[0], b.scalar(0));
+  TypeRange types = ValueRange(state).getTypes();
+  SmallVector<Location> locations(state.size(), b.getLoc());
+  auto result = scf::WhileOp::create(b, types, state);
+
+  Block *test = b.createBlock(&result.getBefore(), {}, types, locations);
+  Value hasRoom = arith::CmpIOp::create(b, arith::CmpIPredicate::slt, test->getArgument(0), limit);
+  scf::ConditionOp::create(b, arith::AndIOp::create(b, hasRoom, test->getArgument(1)),
+                           test->getArguments());
+
+  Block *body = b.createBlock(&result.getAfter(), {}, types, locations);
+  SmallVector<Value> arguments(body->getArguments());
+  arguments.erase(arguments.begin() + 1);
+  SmallVector<Value> next = moveBody(b, op->getRegion(0).front(), *body, arguments);
+  next.insert(next.begin(), arith::AddIOp::create(b, arguments[0], b.scalar(1)));
+  scf::YieldOp::create(b, next);
+  return replaceWith(result.getResults().drop_front(2));
+}
+
+template <Lowered (*rule)(Builder &, Operation *)>
+static Lowered carryingBuiltinTypes(Builder &b, Operation *op) {
+  if (llvm::is_contained(builtinTypes(op->getResultTypes()), Type()))
+    return refuse("it can carry only tensors and numbers");
+  return rule(b, op);
+}
+
+void addControlFlowRules(LinalgRules &rules) {
+  rules.addRaw("prim.If", carryingBuiltinTypes<branch>);
+  rules.addRaw("prim.Loop", carryingBuiltinTypes<loop>);
+}
+
+} // namespace kiln::to_linalg

@@ -1,0 +1,107 @@
+#include "Window.h"
+
+namespace kiln::to_linalg {
+
+/// Convolves an input that is already padded.
+static Tensor convolve(Builder &b, const Tensor &input, const Tensor &filter, const Window &window,
+                       const Indices &outputs, int64_t groups) {
+  Size batch = input.size(0), filters = filter.size(0), channels = filter.size(1);
+  Indices shape = Indices{batch, filters} + outputs;
+  Scalar zero = b.constant(0, input.dtype());
+  if (input.isEmpty() || filter.isEmpty())
+    return b.fill(shape, zero);
+
+  auto named = [&]<typename Op>() {
+    Value zeros = b.fill(shape, zero);
+    auto op = Op::create(b, zeros.getType(), ValueRange{input, filter}, zeros,
+                         b.getI64TensorAttr(window.stride), b.getI64TensorAttr(window.dilation));
+    return b.wrap(op.getResult(0), input.dtype(), shape);
+  };
+  if (groups == 1)
+    return window.rank() == 1   ? named.operator()<linalg::Conv1DNcwFcwOp>()
+           : window.rank() == 2 ? named.operator()<linalg::Conv2DNchwFchwOp>()
+                                : named.operator()<linalg::Conv3DNcdhwFcdhwOp>();
+
+  Tensor x = b.reshape(input, Indices{batch, groups, channels} + input.shape().slice(2));
+  Tensor w = b.reshape(filter, Indices{groups, filters / groups} + filter.shape().slice(1));
+  Tensor grouped =
+      b.reduce(b.fill(Indices{batch, groups, filters / groups} + outputs, zero),
+               filter.shape().slice(1), [&](const Indices &at, const Indices &inner, Scalar total) {
+                 Scalar element = x.window(window.position(at.with(2, inner[0]), inner.slice(1)));
+                 return total + element * w[at.slice(1, 3) + inner];
+               });
+  return b.reshape(grouped, shape);
+}
+
+/// The input of a transposed convolution, with zeros between its elements.
+static Tensor spreadOut(Builder &b, const Tensor &input, const Ints &stride) {
+  if (llvm::all_of(stride, [](int64_t step) { return step == 1; }))
+    return input;
+  Indices shape = input.shape();
+  for (auto [size, step] : llvm::zip(llvm::drop_begin(shape, 2), stride))
+    size = (size - 1) * step + 1;
+  return b.insertSlice(input, b.fill(shape, b.constant(0, input.dtype())), Indices(input.rank(), 0),
+                       Indices{1, 1} + Indices(stride.begin(), stride.end()));
+}
+
+/// The filter of a transposed convolution, mirrored, with its channel dimensions swapped.
+static Tensor mirrored(Builder &b, const Tensor &filter, int64_t groups) {
+  Size inputs = filter.size(0) / groups, outputs = filter.size(1);
+  Indices shape = filter.shape().with(0, outputs * groups).with(1, inputs);
+  return b.generate(shape, filter.dtype(), [&](const Indices &at) {
+    Indices source = {at[0] / outputs * inputs + at[1], at[0] % outputs};
+    for (int64_t dim = 2; dim < filter.rank(); ++dim)
+      source.push_back(filter.size(dim) - 1 - at[dim]);
+    return filter.extract(source);
+  });
+}
+
+static Lowered convolution(Builder &b, Tensor input, Tensor filter, std::optional<Tensor> bias,
+                           Ints stride, Ints padding, Ints dilation, bool transposed,
+                           Ints outputPadding, int64_t groups) {
+  int64_t rank = filter.rank() - 2;
+  if (rank < 1 || rank > 3 || input.rank() != filter.rank() || input.dtype() != filter.dtype())
+    return refuse("it needs an input and a weight of one dtype, both of rank 3, 4 or 5");
+  if (!expandToRank(stride, rank, 1) || !expandToRank(padding, rank, 0) ||
+      !expandToRank(dilation, rank, 1) || (transposed && !expandToRank(outputPadding, rank, 0)))
+    return refuse("its strides, paddings or dilations are not valid for {0} dimensions", rank);
+  if (groups < 1 || filter.isEmpty() || !b.requireEqual(filter.size(0) % groups, 0) ||
+      !b.requireEqual(input.size(1), transposed ? filter.size(0) : filter.size(1) * groups))
+    return refuse("input {0} and weight {1} do not fit {2} groups", describe(input.shape()),
+                  describe(filter.shape()), groups);
+
+  input = b.widen(input);
+  filter = b.widen(filter);
+  Window window{filter.shape().slice(2), stride, dilation};
+  if (transposed) {
+    input = spreadOut(b, input, stride);
+    filter = mirrored(b, filter, groups);
+    window.stride.assign(rank, 1);
+  }
+  Indices before = {0, 0}, after = {0, 0}, outputs;
+  for (int64_t dim : llvm::seq(rank)) {
+    before.push_back(transposed ? window.span(dim) - 1 - padding[dim] : padding[dim]);
+    after.push_back(before.back() + (transposed ? outputPadding[dim] : 0));
+    Size room = input.size(dim + 2) + before.back() + after.back() - window.span(dim);
+    if (!b.requireAtLeast(room, 0, "a convolution's window is larger than its padded input"))
+      return refuse("the window is larger than the padded input");
+    outputs.push_back(max(room, 0) / window.stride[dim] + 1);
+  }
+  if (bias && (bias->rank() != 1 || !b.requireEqual(bias->size(0), filter.size(0))))
+    return refuse("'bias' must have one element for each output channel");
+
+  Tensor padded = b.pad(input, before, after, b.constant(0, input.dtype()));
+  Tensor result = convolve(b, padded, filter, window, outputs, groups);
+  if (!bias)
+    return b.convert(result, b.resultDtype());
+  return b.generate(result.shape(), b.resultDtype(), [&](const Indices &at) {
+    Scalar total = result[at];
+    return total + (*bias)[{at[1]}].to(total.dtype());
+  });
+}
+
+void addConvolutionRules(LinalgRules &rules) {
+  rules.add({"aten.convolution", "aten._convolution"}, convolution);
+}
+
+} // namespace kiln::to_linalg

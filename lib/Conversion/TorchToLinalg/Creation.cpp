@@ -1,0 +1,53 @@
+#include "kiln/Conversion/TorchToLinalg/Builder.h"
+
+namespace kiln::to_linalg {
+
+static Lowered full(Builder &b, Shape shape, Scalar element) {
+  for (const Size &size : shape)
+    if (!b.requireAtLeast(size, 0, "a size is negative"))
+      return refuse("a size is negative in {0}", describe(shape));
+  return b.fill(shape, element.to(b.resultDtype()));
+}
+
+static Lowered arange(Builder &b, Scalar start, Scalar end, Scalar step) {
+  if (step.asConstant() == 0.0)
+    return refuse("'step' is zero");
+  bool isWhole = !start.isFloat() && !end.isFloat() && !step.isFloat();
+  Size count;
+  if (!isWhole) {
+    auto real = [&](Scalar x) { return x.to(b.getF64Type()); };
+    count = ((real(end) - real(start)) / real(step)).apply<math::CeilOp>().toSize();
+  } else if (step.asConstant() > 0.0) {
+    count = ceilDiv(end.toSize() - start.toSize(), step.toSize());
+  } else {
+    count = 0 - (start.toSize() - end.toSize()) / step.toSize();
+  }
+  if (!b.requireAtLeast(count, 0, "arange's step leads away from its end"))
+    return refuse("'step' leads away from 'end'");
+
+  Type exact = isWhole || !torch::isFloat(b.resultDtype()) ? torch::int64Dtype(b.getContext())
+                                                           : b.getF64Type();
+  return b.generate({count}, b.resultDtype(), [&](const Indices &at) {
+    return start.to(exact) + b.scalar(at[0]).to(exact) * step.to(exact);
+  });
+}
+
+static Lowered literal(Builder &b, Operation *op) {
+  ElementsAttr elements = cast<torch::LiteralOp>(op).getValue();
+  ShapedType type = elements.getShapedType().clone(torch::signless(b.resultDtype()));
+  if (auto dense = dyn_cast<DenseElementsAttr>(elements))
+    elements = dense.bitcast(type.getElementType());
+  else if (auto resource = dyn_cast<DenseResourceElementsAttr>(elements))
+    elements = DenseResourceElementsAttr::get(type, resource.getRawHandle());
+  else
+    return refuse("only dense and dense_resource values are supported");
+  return arith::ConstantOp::create(b, elements).getResult();
+}
+
+void addCreationRules(LinalgRules &rules) {
+  rules.add("aten.full", full);
+  rules.add("aten.arange.start_step", arange);
+  rules.addRaw("vtensor.literal", literal);
+}
+
+} // namespace kiln::to_linalg

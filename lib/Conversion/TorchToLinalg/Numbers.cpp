@@ -1,0 +1,93 @@
+// Ops on Python numbers: sizes, arithmetic on them, and assertions.
+#include "Pointwise.h"
+
+namespace kiln::to_linalg {
+
+using enum Promotion;
+
+static Lowered size(Builder &b, Tensor input, Dim dim) { return b.scalar(input.size(dim)); }
+
+static Lowered item(Builder &b, Operation *op) {
+  Tensor input;
+  OperandReader<Builder> reader(b, op);
+  if (std::string problem = reader.read(op->getOperand(0), input); !problem.empty())
+    return reader.refuseOperand(0, problem);
+  Type type = torch::builtinTypeOf(op->getResult(0).getType());
+  if (!type || !b.requireEqual(product(input.shape()), 1))
+    return refuse("only a tensor of one element converts to an int, a float or a bool");
+  Scalar element = input.extract(Indices(input.rank(), 0));
+  return element.to(type.isInteger(64) ? torch::int64Dtype(b.getContext()) : type);
+}
+
+// Arithmetic on sizes stays in Size, which lets reshapes see through it.
+static Lowered sum(Builder &b, Size lhs, Size rhs) { return b.scalar(lhs + rhs); }
+static Lowered difference(Builder &b, Size lhs, Size rhs) { return b.scalar(lhs - rhs); }
+static Lowered times(Builder &b, Size lhs, Size rhs) { return b.scalar(lhs * rhs); }
+static Lowered smaller(Builder &b, Size lhs, Size rhs) { return b.scalar(min(lhs, rhs)); }
+static Lowered larger(Builder &b, Size lhs, Size rhs) { return b.scalar(max(lhs, rhs)); }
+
+static Lowered assertNumber(Builder &b, Scalar condition, StringRef message) {
+  b.require(condition.toBool(), message);
+  return {};
+}
+
+static Lowered assertTensor(Builder &b, Tensor condition, StringRef message) {
+  b.requireNone(condition, [](Scalar x) { return ~x.toBool(); }, message);
+  return {};
+}
+
+static Lowered runtimeAssert(Builder &b, Operation *op) {
+  auto assertion = cast<torch::RuntimeAssertOp>(op);
+  Scalar condition;
+  b.read(assertion.getCondition(), condition);
+  return assertNumber(b, condition, assertion.getMessage());
+}
+
+void addNumberRules(LinalgRules &rules) {
+  rules.add({"aten.size.int", "aten.sym_size.int"}, size);
+  rules.addRaw({"aten.item", "aten._local_scalar_dense", "aten.Int.Tensor", "aten.Float.Tensor",
+                "aten.Bool.Tensor", "aten.IntImplicit", "aten.FloatImplicit"},
+               item);
+  rules.add("aten.add.int", sum);
+  rules.add("aten.sub.int", difference);
+  rules.add("aten.mul.int", times);
+  rules.add("prim.min.int", smaller);
+  rules.add("prim.max.int", larger);
+  rules.add("aten._assert_scalar", assertNumber);
+  rules.add("aten._assert_async.msg", assertTensor);
+  rules.addRaw("runtime.assert", runtimeAssert);
+
+  auto add = [&](const Names &names, Promotion promotion, const ScalarFunction &function) {
+    addPointwise(rules, names, promotion, function);
+  };
+  add({"aten.Int.bool", "aten.Int.float", "aten.Int.Scalar", "aten.Float.bool", "aten.Float.int",
+       "aten.Float.Scalar", "aten.Bool.int", "aten.Bool.float"},
+      ToResult, [](Scalar x) { return x; });
+  add({"aten.add.float", "aten.add.float_int"}, ToResult, [](Scalar x, Scalar y) { return x + y; });
+  add("aten.sub.float", ToResult, [](Scalar x, Scalar y) { return x - y; });
+  add({"aten.mul.float", "aten.mul.float_int", "aten.mul.int_float"}, ToResult,
+      [](Scalar x, Scalar y) { return x * y; });
+  add({"aten.div.float", "aten.div.int"}, ToFloat, [](Scalar x, Scalar y) { return x / y; });
+  add("aten.floordiv.int", ToResultDividing, floorDivide);
+  add("aten.remainder.int", ToResultDividing, floorRemainder);
+  add({"aten.pow.int_to_int", "aten.pow.float"}, ToResult, power);
+  add({"aten.neg.int", "aten.neg.float"}, ToResult, [](Scalar x) { return -x; });
+  add({"aten.sqrt.int", "aten.sqrt.float"}, ToFloat,
+      [](Scalar x) { return x.apply<math::SqrtOp>(); });
+  add("aten.floor.float", ToCommon, [](Scalar x) { return x.apply<math::FloorOp>(); });
+  add("aten.ceil.float", ToCommon, [](Scalar x) { return x.apply<math::CeilOp>(); });
+  add("prim.min.float", ToResult, [](Scalar x, Scalar y) { return min(x, y); });
+  add("prim.max.float", ToResult, [](Scalar x, Scalar y) { return max(x, y); });
+  add({"aten.eq.int", "aten.eq.float", "aten.eq.bool"}, ToCommon,
+      [](Scalar x, Scalar y) { return equal(x, y); });
+  add({"aten.ne.int", "aten.ne.float", "aten.ne.bool"}, ToCommon, notEqual);
+  add({"aten.lt.int", "aten.lt.float"}, ToCommon, [](Scalar x, Scalar y) { return x < y; });
+  add({"aten.le.int", "aten.le.float"}, ToCommon, [](Scalar x, Scalar y) { return x <= y; });
+  add({"aten.gt.int", "aten.gt.float"}, ToCommon, [](Scalar x, Scalar y) { return x > y; });
+  add({"aten.ge.int", "aten.ge.float"}, ToCommon, [](Scalar x, Scalar y) { return x >= y; });
+  add("aten.__and__.bool", ToBool, [](Scalar x, Scalar y) { return x & y; });
+  add("aten.__or__.bool", ToBool, [](Scalar x, Scalar y) { return x | y; });
+  add("aten.__not__", ToBool, [](Scalar x) { return ~x; });
+}
+
+} // namespace kiln::to_linalg

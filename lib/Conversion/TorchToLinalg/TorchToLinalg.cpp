@@ -1,0 +1,50 @@
+#include "kiln/Conversion/Driver.h"
+#include "kiln/Conversion/TorchToLinalg/Builder.h"
+#include "kiln/Passes.h"
+#include "kiln/Transforms/TorchBuilder.h"
+
+namespace kiln {
+#define GEN_PASS_DEF_CONVERTTORCHTOLINALG
+#include "kiln/Passes.h.inc"
+
+static const to_linalg::LinalgRules &linalgRules() {
+  using namespace to_linalg;
+  static const LinalgRules all = [] {
+    LinalgRules rules;
+    for (auto add : {addElementwiseRules, addNumberRules, addCreationRules, addLayoutRules,
+                     addIndexingRules, addReductionRules, addMatmulRules, addConvolutionRules,
+                     addPoolingRules, addControlFlowRules})
+      add(rules);
+    return rules;
+  }();
+  return all;
+}
+
+SmallVector<StringRef> operatorsLoweredToLinalg() {
+  SmallVector<StringRef> names = llvm::to_vector(linalgRules().names());
+  llvm::append_range(names, decompose::decompositions().names());
+  llvm::sort(names);
+  return names;
+}
+
+namespace {
+
+struct ConvertTorchToLinalg : impl::ConvertTorchToLinalgBase<ConvertTorchToLinalg> {
+  void runOnOperation() override {
+    to_linalg::Builder builder(&getContext());
+    auto lower = [&](Operation *op) -> std::optional<Lowered> {
+      const auto *rule = linalgRules().find(op);
+      if (!rule)
+        return std::nullopt;
+      if (std::string problem = resultProblem(op); !problem.empty())
+        return refuse("{0}", problem);
+      builder.startReplacing(op);
+      return (*rule)(builder, op);
+    };
+    if (failed(convertFunction(getOperation(), lower)))
+      signalPassFailure();
+  }
+};
+
+} // namespace
+} // namespace kiln

@@ -1,0 +1,116 @@
+// Linear layers, convolutions and attention, in terms of matmul and convolution.
+#include "kiln/Transforms/TorchBuilder.h"
+
+#include <cmath>
+
+namespace kiln::decompose {
+
+constexpr double kMinusInfinity = -std::numeric_limits<double>::infinity();
+
+static Lowered matmul(Builder &b, Tensor lhs, Tensor rhs) {
+  return b.instead("aten.matmul", {lhs, rhs});
+}
+
+static Lowered linear(Builder &b, Tensor input, Tensor weight, std::optional<Tensor> bias) {
+  if (weight.rank() == 2)
+    weight = weight.transpose(0, 1);
+  Tensor product = b.matmul(input.widened(), weight.widened());
+  return (bias ? product + bias->widened() : product).to(input.dtype());
+}
+
+static Tensor scaled(Tensor input, Value factor) {
+  return torch::constantNumber(factor) == 1.0 ? input : (input * factor).to(input.dtype());
+}
+
+static Lowered addProduct(Builder &b, Tensor bias, Tensor lhs, Tensor rhs, Value beta,
+                          Value alpha) {
+  Tensor result = scaled(b.matmul(lhs.widened(), rhs.widened()), alpha);
+  // With beta = 0 the bias is not read, so its NaNs do not spread.
+  if (torch::constantNumber(beta) != 0.0)
+    result = result + scaled(bias.widened(), beta);
+  return result.to(b.resultDtype());
+}
+
+static Lowered conv(Builder &b, Tensor input, Tensor weight, Value bias, Value stride,
+                    Value padding, Value dilation, Value groups) {
+  return b.instead("aten.convolution",
+                   {input, weight, bias, stride, padding, dilation, false, Ints{0}, groups});
+}
+
+static Lowered convTransposed(Builder &b, Tensor input, Tensor weight, Value bias, Value stride,
+                              Value padding, Value outputPadding, Value groups, Value dilation) {
+  return b.instead("aten.convolution",
+                   {input, weight, bias, stride, padding, dilation, true, outputPadding, groups});
+}
+
+/// Repeats each key or value head for the group of query heads that shares it.
+static Tensor shareHeads(Builder &b, Tensor input, Tensor query) {
+  if (input.rank() < 3 || query.rank() < 3)
+    return input;
+  int64_t axis = input.rank() - 3;
+  int64_t heads = input.shape()[axis], wanted = query.shape()[query.rank() - 3];
+  if (heads <= 1 || wanted <= heads || wanted % heads != 0)
+    return input;
+  Sizes sizes = input.sizes(), grouped = sizes;
+  grouped.insert(grouped.begin() + axis + 1, b.value(wanted / heads));
+  sizes[axis] = b.value(wanted);
+  return input.unsqueeze(axis + 1).expand(grouped).view(sizes);
+}
+
+static Lowered attention(Builder &b, Tensor query, Tensor key, Tensor value,
+                         std::optional<Tensor> mask, double dropout, bool isCausal,
+                         std::optional<Value> scale) {
+  if (dropout != 0)
+    return refuse("attention with dropout is not supported");
+  if (std::min({query.rank(), key.rank(), value.rank()}) < 2)
+    return refuse("query, key and value need at least two dimensions");
+  key = shareHeads(b, key, query);
+  value = shareHeads(b, value, query);
+
+  Tensor scores =
+      b.matmul(query.widened(), key.widened().transpose(key.rank() - 2, key.rank() - 1));
+  if (scale)
+    scores = scores * *scale;
+  else if (int64_t depth = query.shape().back(); ShapedType::isStatic(depth))
+    scores = scores * (1 / std::sqrt(static_cast<double>(depth)));
+  else
+    scores = scores * b.full({}, query.size(-1), scores.dtype()).map("aten.rsqrt");
+
+  if (isCausal) {
+    Tensor ahead = b.arange(key.size(-2)).compare("gt", b.arange(query.size(-2)).unsqueeze(1));
+    scores = b.where(ahead, kMinusInfinity, scores);
+  }
+  if (mask && torch::isBool(mask->dtype()))
+    scores = b.where(mask->map("aten.logical_not"), kMinusInfinity, scores);
+  else if (mask)
+    scores = scores + mask->to(scores.dtype());
+
+  Tensor weights = softmax(scores, {scores.rank() - 1}, /*zeroMaskedRows=*/true);
+  return b.matmul(weights, value.widened()).to(query.dtype());
+}
+
+static Lowered flashAttention(Builder &b, Tensor query, Tensor key, Tensor value, double dropout,
+                              bool isCausal, std::optional<Tensor> mask,
+                              std::optional<Value> scale) {
+  return attention(b, query, key, value, mask, dropout, isCausal, scale);
+}
+
+static Lowered dropout(Builder &, Tensor input, double probability, bool training) {
+  if (training && probability != 0)
+    return refuse("dropout in training mode needs a random state");
+  return input;
+}
+
+void addLayerDecompositions(Decompositions &rules) {
+  rules.add({"aten.mm", "aten.bmm", "aten.mv", "aten.dot"}, matmul);
+  rules.add("aten.linear", linear);
+  rules.add({"aten.addmm", "aten.addmv", "aten.baddbmm"}, addProduct);
+  rules.add({"aten.conv1d", "aten.conv2d", "aten.conv3d"}, conv);
+  rules.add({"aten.conv_transpose1d", "aten.conv_transpose2d.input", "aten.conv_transpose3d.input"},
+            convTransposed);
+  rules.add("aten.scaled_dot_product_attention", attention);
+  rules.add("aten._scaled_dot_product_flash_attention_for_cpu", flashAttention);
+  rules.add("aten.dropout", dropout);
+}
+
+} // namespace kiln::decompose

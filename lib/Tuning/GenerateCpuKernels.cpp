@@ -1,0 +1,89 @@
+#include "kiln/Passes.h"
+#include "kiln/Tuning/Nest.h"
+
+namespace kiln {
+#define GEN_PASS_DEF_GENERATECPUKERNELS
+#include "kiln/Passes.h.inc"
+
+// Padding and concatenation keep the order in which kernels stored their
+// inputs, so that a convolutional network stays channels-last throughout.
+
+static Value storedValue(Value tensor) { return tensor.getDefiningOp()->getOperand(0); }
+
+static Value padAsStored(ImplicitLocOpBuilder &b, Views &views, tensor::PadOp pad) {
+  auto order = views.storedOrder(pad.getSource());
+  Value element = pad.getConstantPaddingValue();
+  if (!order || !element || pad.getRegion().isAncestor(element.getParentRegion()))
+    return {};
+  Type type = pad.getType().clone(applyPermutation(pad.getType().getShape(), *order));
+  return views.reordered(tensor::PadOp::create(b, type, storedValue(pad.getSource()),
+                                               applyPermutation(pad.getMixedLowPad(), *order),
+                                               applyPermutation(pad.getMixedHighPad(), *order),
+                                               element),
+                         *order);
+}
+
+static Value concatAsStored(ImplicitLocOpBuilder &b, Views &views, tensor::ConcatOp concat) {
+  auto orders = llvm::map_to_vector(concat.getInputs(),
+                                    [&](Value input) { return views.storedOrder(input); });
+  if (!orders.front() || !llvm::all_equal(orders))
+    return {};
+  const SmallVector<int64_t> &order = *orders.front();
+  Type type = concat.getType().clone(applyPermutation(concat.getType().getShape(), order));
+  return views.reordered(
+      tensor::ConcatOp::create(b, type, invertPermutationVector(order)[concat.getDim()],
+                               llvm::map_to_vector(concat.getInputs(), storedValue)),
+      order);
+}
+
+namespace {
+
+struct GenerateCpuKernels : impl::GenerateCpuKernelsBase<GenerateCpuKernels> {
+  using Base::Base;
+
+  void rewrite(func::FuncOp function, iree::Kernels &kernels, const CpuTarget &target) {
+    SmallVector<Operation *> ops;
+    function.walk([&](Operation *op) {
+      if (isa<linalg::GenericOp, tensor::PadOp, tensor::ConcatOp>(op))
+        ops.push_back(op);
+    });
+
+    ImplicitLocOpBuilder b(function.getLoc(), &getContext());
+    Views views(b);
+    // Replaced ops stay until the end, since views and nests refer to their values.
+    DenseSet<Block *> covered;
+    for (Operation *op : ops) {
+      b.setLoc(op->getLoc());
+      b.setInsertionPoint(op);
+      Value replaced = op->getResult(0), replacement;
+      if (auto pad = dyn_cast<tensor::PadOp>(op)) {
+        replacement = padAsStored(b, views, pad);
+      } else if (auto concat = dyn_cast<tensor::ConcatOp>(op)) {
+        replacement = concatAsStored(b, views, concat);
+      } else if (auto generic = cast<linalg::GenericOp>(op); !covered.contains(generic.getBody())) {
+        if (std::optional<Nest> nest = matchNest(b, views, generic, target)) {
+          for (const Stage &stage : nest->epilogue)
+            covered.insert(stage.body);
+          replaced = nest->result;
+          replacement = emitNest(b, views, kernels, *nest, target);
+        }
+      }
+      if (replacement)
+        replaced.replaceAllUsesWith(replacement);
+    }
+  }
+
+  void runOnOperation() override {
+    if (vectorBits < 32 || vectorRegisters < 4 || threads < 1) {
+      getOperation().emitError(
+          "a target needs vectors of 32 bits, 4 registers and 1 thread at least");
+      return signalPassFailure();
+    }
+    iree::Kernels kernels(getOperation());
+    for (auto function : llvm::to_vector(getOperation().getOps<func::FuncOp>()))
+      rewrite(function, kernels, {vectorBits / 32, vectorRegisters, threads});
+  }
+};
+
+} // namespace
+} // namespace kiln

@@ -1,0 +1,168 @@
+#include "kiln/Passes.h"
+#include "kiln/Tuning/Views.h"
+
+namespace kiln {
+#define GEN_PASS_DEF_HOISTWEIGHTWORK
+#include "kiln/Passes.h.inc"
+
+/// The operands of `op`, and the values that its regions use from outside.
+static SetVector<Value> inputsOf(Operation *op) {
+  SetVector<Value> inputs(op->operand_begin(), op->operand_end());
+  getUsedValuesDefinedAbove(op->getRegions(), inputs);
+  return inputs;
+}
+
+static int64_t bytesOf(Value value) {
+  auto type = dyn_cast<RankedTensorType>(value.getType());
+  if (!type || !type.hasStaticShape() || value.getDefiningOp<tensor::EmptyOp>())
+    return 0;
+  return type.getNumElements() * llvm::divideCeilSigned(type.getElementTypeBitWidth(), 8);
+}
+
+namespace {
+
+class Hoister {
+public:
+  Hoister(func::FuncOp forward, func::FuncOp prepare, bool keepViews)
+      : forward(forward), prepare(prepare), keepViews(keepViews) {}
+
+  void run() {
+    Block &body = forward.front();
+    for (Operation &op : body) {
+      if (canRunAhead(&op))
+        known.insert(&op);
+      else
+        llvm::for_each(inputsOf(&op), [&](Value input) { requireAtRunTime(input); });
+    }
+    copyIntoPrepare();
+    Builder b(forward);
+    auto mark = b.getDictionaryAttr({{kWeightAttribute, b.getStringAttr("prepared")}});
+    for (Value value : hoisted) {
+      (void)forward.insertArgument(forward.getNumArguments(), value.getType(), mark,
+                                   value.getLoc());
+      value.replaceAllUsesWith(forward.getArguments().back());
+    }
+    for (Operation &op : llvm::make_early_inc_range(llvm::reverse(body)))
+      if (known.contains(&op) && op.use_empty())
+        op.erase();
+    dropUnusedResults();
+  }
+
+private:
+  bool isKnown(Value value) { return isWeight(value) || known.contains(value.getDefiningOp()); }
+
+  /// Whether `op` turns quantised weights into something wider.
+  bool expandsQuantised(Operation *op) {
+    auto isQuantised = [](Value value) {
+      Type element = getElementTypeOrSelf(value);
+      return bytesOf(value) > 0 && element.isInteger(8);
+    };
+    return llvm::any_of(inputsOf(op), isQuantised) && !llvm::all_of(op->getResults(), isQuantised);
+  }
+
+  bool canRunAhead(Operation *op) {
+    SetVector<Value> inputs = inputsOf(op);
+    if (!(iree::isDispatch(op) || isMemoryEffectFree(op)) ||
+        op->hasTrait<OpTrait::IsTerminator>() ||
+        !llvm::all_of(inputs, [&](Value input) { return isKnown(input); }) || expandsQuantised(op))
+      return false;
+    // Small tables such as masks may be stored; otherwise memory must not grow by much.
+    int64_t budget = 4 << 20;
+    for (Value input : inputs)
+      budget += 2 * bytesOf(input);
+    return llvm::all_of(op->getResults(), [&](Value result) {
+      auto type = dyn_cast<RankedTensorType>(result.getType());
+      return !type || (type.hasStaticShape() && (bytesOf(result) <= budget || isFree(op)));
+    });
+  }
+
+  /// Whether doing `op` at each call costs nothing, because its users absorb it.
+  bool isFree(Operation *op) {
+    if (isa<arith::ConstantOp, tensor::EmptyOp, linalg::FillOp, tensor::CastOp,
+            tensor::ExpandShapeOp, tensor::CollapseShapeOp>(op) ||
+        llvm::all_of(op->getResults(), [](Value x) { return bytesOf(x) == 0; }))
+      return true;
+    if (isCopy(op))
+      return keepViews || bytesOf(op->getResult(0)) > bytesOf(op->getOperand(0));
+    return keepViews && isa<tensor::ExtractSliceOp>(op);
+  }
+
+  void requireAtRunTime(Value value) {
+    Operation *producer = value.getDefiningOp();
+    if (!known.contains(producer) || !visited.insert(value).second)
+      return;
+    if (isFree(producer))
+      llvm::for_each(inputsOf(producer), [&](Value input) { requireAtRunTime(input); });
+    else
+      hoisted.push_back(value);
+  }
+
+  void copyIntoPrepare() {
+    DenseSet<Value> needed(hoisted.begin(), hoisted.end());
+    SmallVector<Operation *> slice;
+    for (Operation &op : llvm::reverse(forward.front())) {
+      if (llvm::any_of(op.getResults(), [&](Value result) { return needed.contains(result); })) {
+        slice.push_back(&op);
+        needed.insert_range(inputsOf(&op));
+      }
+    }
+    Operation *results = prepare.front().getTerminator();
+    SmallVector<Value> available(prepare.getArguments());
+    llvm::append_range(available, results->getOperands());
+    IRMapping values;
+    values.map(forward.getArguments(), available);
+    OpBuilder b(results);
+    for (Operation *op : llvm::reverse(slice))
+      b.clone(*op, values);
+    for (Value value : hoisted)
+      results->insertOperands(results->getNumOperands(), values.lookup(value));
+  }
+
+  void dropUnusedResults() {
+    Operation *results = prepare.front().getTerminator();
+    unsigned first = prepare.getNumArguments();
+    BitVector unusedResults(results->getNumOperands()), unusedArguments(forward.getNumArguments());
+    for (unsigned index : llvm::seq(results->getNumOperands()))
+      unusedResults[index] = unusedArguments[first + index] =
+          forward.getArgument(first + index).use_empty();
+    results->eraseOperands(unusedResults);
+    (void)forward.eraseArguments(unusedArguments);
+    prepare.setType(FunctionType::get(prepare.getContext(), prepare.getArgumentTypes(),
+                                      results->getOperandTypes()));
+  }
+
+  func::FuncOp forward, prepare;
+  bool keepViews;
+  DenseSet<Operation *> known;
+  DenseSet<Value> visited;
+  SmallVector<Value> hoisted;
+};
+
+struct HoistWeightWork : impl::HoistWeightWorkBase<HoistWeightWork> {
+  using Base::Base;
+
+  void runOnOperation() override {
+    ModuleOp module = getOperation();
+    auto forward = module.lookupSymbol<func::FuncOp>("forward");
+    auto prepare = module.lookupSymbol<func::FuncOp>("prepare");
+    if (!forward || !forward.getBody().hasOneBlock() ||
+        (prepare &&
+         (!prepare.getBody().hasOneBlock() ||
+          prepare.getNumArguments() + prepare.getNumResults() != forward.getNumArguments()))) {
+      module.emitError(
+          "expected a @forward of one block, and no @prepare but one that this pass made");
+      return signalPassFailure();
+    }
+    if (!prepare) {
+      OpBuilder b(forward);
+      prepare = func::FuncOp::create(b, forward.getLoc(), "prepare",
+                                     b.getFunctionType(forward.getArgumentTypes(), {}));
+      b.setInsertionPointToEnd(prepare.addEntryBlock());
+      func::ReturnOp::create(b, forward.getLoc());
+    }
+    Hoister(forward, prepare, keepViews).run();
+  }
+};
+
+} // namespace
+} // namespace kiln

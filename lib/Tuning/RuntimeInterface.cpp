@@ -1,0 +1,145 @@
+#include "kiln/Passes.h"
+
+#include "llvm/Support/JSON.h"
+
+namespace kiln {
+#define GEN_PASS_DEF_RUNTIMEINTERFACE
+#include "kiln/Passes.h.inc"
+
+/// The tensor<i32> that `check` requires to be zero, or null.
+static Value checkedFlag(cf::AssertOp check) {
+  auto comparison = check.getArg().getDefiningOp<arith::CmpIOp>();
+  if (!comparison || comparison.getPredicate() != arith::CmpIPredicate::eq ||
+      !matchPattern(comparison.getRhs(), m_Zero()))
+    return {};
+  auto read = comparison.getLhs().getDefiningOp<tensor::ExtractOp>();
+  return read && read.getIndices().empty() && read.getType().isInteger(32) ? read.getTensor()
+                                                                           : Value();
+}
+
+/// A cf.assert on a tensor's value stops the device until the host has read it. So the checks
+/// become a result instead: 0, or the number of the first that failed. Returns their messages.
+static SmallVector<StringRef> gatherStatus(func::FuncOp function) {
+  SmallVector<StringRef> messages;
+  SetVector<Value> flags;
+  for (auto check : llvm::make_early_inc_range(function.front().getOps<cf::AssertOp>())) {
+    if (Value flag = checkedFlag(check)) {
+      if (flags.insert(flag))
+        messages.push_back(check.getMsg());
+      check.erase();
+    }
+  }
+
+  Operation *results = function.front().getTerminator();
+  ImplicitLocOpBuilder b(function.getLoc(), results);
+  auto number = [&](size_t value) -> Value {
+    return arith::ConstantIntOp::create(b, static_cast<int64_t>(value), 32);
+  };
+  Value status;
+  for (size_t index : llvm::reverse(llvm::seq(flags.size()))) {
+    Value flag = flags[index];
+    SmallVector<AffineMap> maps(3, b.getEmptyAffineMap());
+    Value empty = tensor::EmptyOp::create(b, flag.getType(), ValueRange());
+    status =
+        linalg::GenericOp::create(
+            b, flag.getType(), ValueRange{flag, status ? status : flag}, empty, maps,
+            ArrayRef<utils::IteratorType>(),
+            [&](OpBuilder &, Location, ValueRange values) {
+              Value passed =
+                  arith::CmpIOp::create(b, arith::CmpIPredicate::eq, values[0], number(0));
+              linalg::YieldOp::create(
+                  b, arith::SelectOp::create(b, passed, values[1], number(index + 1)).getResult());
+            })
+            .getResult(0);
+  }
+  if (status)
+    results->insertOperands(results->getNumOperands(), status);
+  return messages;
+}
+
+/// Moves the checks of sizes to the start, where they do not split the device's work.
+static void checkSizesFirst(Block &body) {
+  DenseSet<Operation *> early;
+  Operation *last = nullptr;
+  for (Operation &op : llvm::make_early_inc_range(body)) {
+    bool isOnSizes = isa<cf::AssertOp, tensor::DimOp>(op) ||
+                     isa_and_nonnull<arith::ArithDialect>(op.getDialect());
+    if (!isOnSizes || !llvm::all_of(op.getOperands(), [&](Value operand) {
+          return !operand.getDefiningOp() || early.contains(operand.getDefiningOp());
+        }))
+      continue;
+    op.moveBefore(&body, last ? std::next(last->getIterator()) : body.begin());
+    early.insert(last = &op);
+  }
+}
+
+static llvm::json::Array numbersOfKept(const BitVector &dropped) {
+  llvm::json::Array numbers;
+  for (unsigned index : llvm::seq(dropped.size()))
+    if (!dropped[index])
+      numbers.push_back(index);
+  return numbers;
+}
+
+static bool isEmpty(Type type) {
+  return llvm::is_contained(cast<RankedTensorType>(type).getShape(), 0);
+}
+
+static void applyConvention(func::FuncOp function) {
+  Block &body = function.front();
+  Operation *results = body.getTerminator();
+  Builder b(function);
+
+  llvm::json::Array types;
+  BitVector emptyResults;
+  for (Type type : results->getOperandTypes()) {
+    auto tensor = cast<RankedTensorType>(type);
+    types.push_back(llvm::json::Array{llvm::formatv("{0}", tensor.getElementType()).str(),
+                                      llvm::json::Array(tensor.getShape())});
+    emptyResults.push_back(isEmpty(type));
+  }
+  results->eraseOperands(emptyResults);
+  llvm::json::Array checks(gatherStatus(function));
+  for (Operation &op : llvm::make_early_inc_range(llvm::reverse(body)))
+    if (op.use_empty() && (iree::isDispatch(&op) || wouldOpBeTriviallyDead(&op)))
+      op.erase();
+  checkSizesFirst(body);
+
+  BitVector unusedArguments;
+  for (Value argument : body.getArguments())
+    unusedArguments.push_back(argument.use_empty());
+  body.eraseArguments(unusedArguments);
+  SmallVector<DictionaryAttr> attributes(body.getNumArguments(), b.getDictionaryAttr({}));
+  for (unsigned index : llvm::seq(results->getNumOperands())) {
+    body.addArgument(OpaqueType::get(b.getStringAttr("hal"), "buffer"), function.getLoc());
+    attributes.push_back(b.getDictionaryAttr({{"iree.abi.output", b.getIndexAttr(index)}}));
+  }
+  function.setType(b.getFunctionType(body.getArgumentTypes(), results->getOperandTypes()));
+  function.setAllArgAttrs(attributes);
+
+  llvm::json::Value manifest = llvm::json::Object{{"inputs", numbersOfKept(unusedArguments)},
+                                                  {"outputs", numbersOfKept(emptyResults)},
+                                                  {"types", std::move(types)},
+                                                  {"checks", std::move(checks)}};
+  function->setAttr(
+      "iree.reflection",
+      b.getDictionaryAttr({{"kiln.manifest", b.getStringAttr(llvm::formatv("{0}", manifest))}}));
+}
+
+namespace {
+
+struct RuntimeInterface : impl::RuntimeInterfaceBase<RuntimeInterface> {
+  void runOnOperation() override {
+    for (auto function : getOperation().getOps<func::FuncOp>()) {
+      if (!function.getBody().hasOneBlock() ||
+          !llvm::all_of(function.getResultTypes(), llvm::IsaPred<RankedTensorType>)) {
+        function.emitError("expected a function of one block that returns ranked tensors");
+        return signalPassFailure();
+      }
+      applyConvention(function);
+    }
+  }
+};
+
+} // namespace
+} // namespace kiln

@@ -1,0 +1,35 @@
+"""Compile PyTorch models through MLIR, and run them with IREE."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from .errors import ArgumentError, CaptureError, ExecutionError, KilnError, LoweringError
+
+if TYPE_CHECKING:
+    from ._compile import compile
+    from ._lower import lower
+    from ._runtime.executable import Executable
+
+__all__ = [
+    "ArgumentError",
+    "CaptureError",
+    "Executable",
+    "ExecutionError",
+    "KilnError",
+    "LoweringError",
+    "compile",
+    "lower",
+]
+
+# Loaded on first use, so that `kiln-opt` starts without importing torch.
+_HOMES = {"compile": "._compile", "lower": "._lower", "Executable": "._runtime.executable"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES[name], __name__), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

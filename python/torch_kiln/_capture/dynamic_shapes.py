@@ -1,0 +1,154 @@
+"""Makes the fake inputs of a trace, with a symbol for each size that the user declared."""
+
+import inspect
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import sympy
+import torch
+from torch._dynamo.source import LocalSource
+from torch._subclasses import FakeTensorMode
+from torch.export import Dim
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, free_unbacked_symbols
+from torch.utils import _pytree as pytree
+from torch.utils._sympy.printers import PythonPrinter
+
+from .._runtime.arguments import Arguments
+from .._runtime.interface import ConstantParameter, DynamicSize, TensorParameter
+from ..errors import ArgumentError, CaptureError
+
+
+def _by_parameter(arguments: Arguments, declared: Any) -> dict[str, Any]:
+    named = arguments.bound(arguments.leaves).arguments
+    kinds = {parameter.kind: name for name, parameter in arguments.signature.parameters.items()}
+    rest, keywords = kinds.get(inspect.Parameter.VAR_POSITIONAL), kinds.get(inspect.Parameter.VAR_KEYWORD)
+    # As in torch.export, each of *args and **kwargs has an entry of its own.
+    if isinstance(declared, Mapping):
+        extra = {name: spec for name, spec in declared.items() if name not in named}
+        known = {name: spec for name, spec in declared.items() if name in named}
+        return {**known, keywords: extra} if extra and keywords in named else dict(declared)
+    if not isinstance(declared, Sequence):
+        raise ArgumentError(
+            "dynamic_shapes must be a tuple with an entry for each argument, or a dict by name"
+        )
+    specs = list(declared)
+    counts = {name: len(value) if name in (rest, keywords) else 1 for name, value in named.items()}
+    if len(specs) != sum(counts.values()):
+        raise ArgumentError(f"dynamic_shapes has {len(specs)} entries for {sum(counts.values())} arguments")
+    taken = {name: [specs.pop(0) for _ in range(count)] for name, count in counts.items()}
+    return {name: entries if name in (rest, keywords) else entries[0] for name, entries in taken.items()}
+
+
+def _leaf_specs(value: Any, spec: Any, name: str) -> Iterator[Any]:
+    """One entry of dynamic_shapes for each leaf of `value`."""
+    if pytree.tree_is_leaf(value):
+        yield spec
+        return
+    children = pytree.tree_flatten_with_path(value, is_leaf=lambda child: child is not value)[0]
+    keys = [getattr(key, "key", getattr(key, "name", getattr(key, "idx", None))) for (key,), _ in children]
+    if isinstance(spec, Sequence) and len(spec) == len(keys):
+        spec = dict(zip(keys, spec, strict=True))
+    if spec is not None and (not isinstance(spec, Mapping) or not set(spec) <= set(keys)):
+        raise ArgumentError(f"dynamic_shapes does not match {name}, whose entries are {keys}")
+    for key, (_, child) in zip(keys, children, strict=True):
+        yield from _leaf_specs(child, spec.get(key) if spec else None, f"'{key}'")
+
+
+def _axis_specs(name: str, rank: int, spec: Any) -> dict[int, Any]:
+    if isinstance(spec, Sequence) and len(spec) == rank:
+        spec = dict(enumerate(spec))
+    if not isinstance(spec or {}, Mapping) or not all(axis in range(-rank, rank) for axis in spec or {}):
+        raise ArgumentError(f"dynamic_shapes for '{name}' must map axes below {rank} to torch.export.Dim")
+    return {axis % rank: dim for axis, dim in (spec or {}).items()}
+
+
+def formula(size: Any) -> int | str:
+    """Python that computes a size, or tests a guard, from the symbols."""
+    expression = size.node.expr if isinstance(size, torch.SymInt) else sympy.sympify(size)
+    return int(expression) if expression.is_Integer else PythonPrinter().doprint(expression)
+
+
+class FakeInputs:
+    def __init__(self, arguments: Arguments, dynamic_shapes: Any) -> None:
+        self._env = ShapeEnv(specialize_zero_one=False, duck_shape=False)
+        self.mode = FakeTensorMode(allow_non_fake_inputs=True, shape_env=self._env, static_shapes=True)
+        self._symbols: dict[str, tuple[sympy.Symbol, torch.SymInt]] = {}
+        self._examples: dict[str, int] = {}
+        self._must_stay_dynamic: dict[sympy.Symbol, str] = {}
+        self.parameters: dict[str, TensorParameter | ConstantParameter] = {}
+        self.leaves: list[Any] = []
+
+        declared = None if dynamic_shapes is None else _by_parameter(arguments, dynamic_shapes)
+        specs = _leaf_specs(arguments.bound(arguments.leaves).arguments, declared, "the arguments")
+        for name, leaf, spec in zip(arguments.names(), arguments.leaves, specs, strict=True):
+            if isinstance(leaf, torch.Tensor):
+                self._add_tensor(name, leaf, _axis_specs(name, leaf.dim(), spec))
+            elif spec is None:
+                self.parameters[name] = ConstantParameter(leaf)
+                self.leaves.append(leaf)
+            else:
+                raise ArgumentError(f"dynamic_shapes names '{name}', which is not a tensor")
+
+    def _add_tensor(self, name: str, example: torch.Tensor, dims: dict[int, Any]) -> None:
+        sizes = [self._size(name, axis, size, dims.get(axis)) for axis, size in enumerate(example.shape)]
+        self.parameters[name] = TensorParameter(example.dtype, tuple(declared for declared, _ in sizes))
+        with self.mode:
+            self.leaves.append(
+                torch.empty([traced for _, traced in sizes], dtype=example.dtype, device="cpu")
+            )
+
+    def _size(self, name: str, axis: int, size: int, dim: Any) -> tuple[int | DynamicSize, Any]:
+        """The size as declared, and as traced."""
+        kind = getattr(getattr(dim, "type", None), "name", None)
+        if dim is None or isinstance(dim, int) or kind == "STATIC":
+            return size, size
+        if kind is None and not isinstance(dim, Dim):
+            raise ArgumentError(f"dynamic_shapes for '{name}' holds {dim!r}, not a torch.export.Dim")
+
+        root, scale, offset = dim, 1, 0
+        if hasattr(dim, "root"):
+            root, scale, offset = dim.root, dim.fn(1) - dim.fn(0), dim.fn(0)
+        label = f"{name}.shape[{axis}]" if kind else root.__name__
+        high = root.max if isinstance(root.max, int) else math.inf
+        declared = DynamicSize(label, label, root.min or 0, high, scale, offset)
+        if problem := declared.solve(size, self._examples):
+            raise ArgumentError(f"the example for '{name}' does not fit dynamic_shapes: {problem}")
+        if label not in self._symbols:
+            self._symbols[label] = self._new_symbol(declared, self._examples[label])
+        symbol, traced = self._symbols[label]
+        if kind != "AUTO" and declared.low < high:
+            self._must_stay_dynamic.setdefault(symbol, f"size {axis} of '{name}'")
+        return replace(declared, symbol=str(symbol)), traced * scale + offset
+
+    def _new_symbol(self, declared: DynamicSize, example: int) -> tuple[sympy.Symbol, torch.SymInt]:
+        # Models and PyTorch treat sizes 0 and 1 apart, so trace the general case.
+        hint = int(min(max(example, 2), declared.high))
+        source = LocalSource(f"size{len(self._symbols)}")
+        symbol = self._env.create_symbol(hint, source, DimDynamic.DYNAMIC, do_not_specialize_zero_one=True)
+        traced = self._env.create_symintnode(symbol, hint=hint, source=source)
+        torch._check(traced >= min(max(declared.low, 1), hint))
+        if declared.high < math.inf:
+            torch._check(traced <= declared.high)
+        return symbol, traced
+
+    def require_dynamic(self) -> None:
+        """Refuses a trace that holds for only one value of a declared size."""
+        for symbol, description in self._must_stay_dynamic.items():
+            if (value := self._env.replace(symbol)).is_number:
+                cause = next((g for g in reversed(self._env.guards) if symbol in g.expr.free_symbols), None)
+                place = f", at {cause.sloc.framework_loc}" if cause and cause.sloc else ""
+                raise CaptureError(
+                    f"{description} was declared dynamic, but tracing fixed it to {value}: the model "
+                    f"needs that very size, or turns it into a Python int{place}"
+                )
+
+    def guards(self) -> tuple[str, ...]:
+        conditions = [guard.expr for guard in self._env.guards]
+        conditions += [sympy.Eq(old, new, evaluate=False) for old, new in self._env.replacements.items()]
+        ours = {symbol for symbol, _ in self._symbols.values()}
+        known = [
+            str(formula(c)) for c in conditions if c.free_symbols <= ours and not free_unbacked_symbols(c)
+        ]
+        return tuple(dict.fromkeys([*(f"{symbol} >= 1" for symbol in ours), *known]))

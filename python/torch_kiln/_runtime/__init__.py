@@ -1,0 +1,1 @@
+"""Calls compiled programs. Nothing here imports the compiler."""
