@@ -12,22 +12,47 @@ edges = exactly(EDGES)
 edge_column = exactly([[value] for value in EDGES])
 
 for name in (
-    "abs neg sign floor ceil trunc round exp exp2 expm1 log log2 log10 log1p sqrt rsqrt reciprocal sin cos tan "
-    "asin acos atan sinh cosh tanh asinh acosh atanh erf sigmoid relu isnan isinf isfinite square frac"
+    "abs neg sign floor ceil trunc round exp exp2 expm1 log log2 log10 log1p sqrt rsqrt reciprocal sin "
+    "cos tan asin acos atan sinh cosh tanh asinh acosh atanh erf sigmoid relu isnan isinf isfinite "
+    "square frac"
 ).split():
     op = getattr(torch, name)
     case(name, lambda x, y, op=op: (op(x), op(y)), between(-4, 4, 200), edges)
 
-for name in (
-    "gelu silu elu selu celu leaky_relu hardtanh relu6 hardswish hardsigmoid softplus mish logsigmoid".split()
-):
+for name in [
+    "gelu",
+    "silu",
+    "elu",
+    "selu",
+    "celu",
+    "leaky_relu",
+    "hardtanh",
+    "relu6",
+    "hardswish",
+    "hardsigmoid",
+    "softplus",
+    "mish",
+    "logsigmoid",
+]:
     case(name, getattr(F, name), between(-30, 30, 7, 33))
 case("gelu_tanh", lambda x: F.gelu(x, approximate="tanh"), between(-10, 10, 300))
 case("prelu", F.prelu, floats(2, 3, 4), floats(3))
 case("glu", F.glu, floats(3, 8))
 
-for name in "add sub mul div maximum minimum eq ne lt le gt ge copysign atan2 pow fmod remainder".split():
+for name in ("add sub mul div maximum minimum eq ne lt le gt ge copysign atan2 pow").split():
     case(f"{name}_edges", getattr(torch, name), edge_column, edges)
+# Where the quotient overflows, eager's vector code gives NaN and its scalar code does not.
+# So the small divisors are compared in float64.
+for name in ("fmod", "remainder"):
+    case(
+        f"{name}_edges", getattr(torch, name), edge_column, exactly([x for x in EDGES if not 0 < abs(x) < 1])
+    )
+    case(
+        f"{name}_edges_float64",
+        getattr(torch, name),
+        exactly([[x] for x in EDGES], torch.float64),
+        exactly(EDGES, torch.float64),
+    )
 case(
     "small_arguments_keep_precision",
     lambda x: [
@@ -46,7 +71,7 @@ case(
     exactly([1e-10, -1e-7, 1e-5, 3e-4, -1e-3, 0.02]),
 )
 
-for name in "add sub mul truediv floordiv mod lt eq".split():
+for name in ("add sub mul truediv floordiv mod lt eq").split():
     op = getattr(operator, name)
     case(f"{name}_broadcast", op, floats(2, 1, 4), between(1, 2, 3, 1))
     case(f"{name}_scalars", lambda x, op=op: (op(x, 2), op(x, -0.7), op(3, x)), between(1, 9, 5))
@@ -182,4 +207,30 @@ case(
     "arithmetic_float64",
     lambda x: (x * 0.1 + 1e-11, x.abs().sqrt(), x / 3, x.floor(), x.round(), x.trunc()),
     floats(40, dtype=torch.float64),
+)
+
+FLOAT64_EDGES = exactly([*EDGES, 1e-300, 709.5, -730.0, 1.5707963267948966, 1e15, -3e300], torch.float64)
+for names in (
+    "exp exp2 expm1 log log2 log10 log1p sigmoid erf",
+    "sin cos tan",
+    "asin acos atan sinh cosh tanh asinh acosh atanh",
+):
+    ops = [getattr(torch, name) for name in names.split()]
+    case(
+        f"float64_{names.split()[0]}_family",
+        lambda *xs, ops=ops: [op(torch.cat(xs)) for op in ops],
+        between(-7, 7, 300, dtype=torch.float64),
+        FLOAT64_EDGES,
+    )
+case("float64_pow_atan2", lambda x: (x[:, None] ** x, torch.atan2(x[:, None], x)), FLOAT64_EDGES)
+case(
+    "float64_remainders",
+    lambda x, y: (x % y, x.fmod(y), x // y),
+    between(-1e9, 1e9, 9, 1, dtype=torch.float64),
+    exactly([0.1, -7.0, 1e-40, 3e9, inf, 0.0], torch.float64),
+)
+case(
+    "powers_are_exact",
+    lambda x: [y.floor().long() for y in (2**x, (2**x).log2(), (10**x).log10(), 3**x)],
+    exactly([0.0, 1.0, 3.0, 5.0, 9.0]),
 )

@@ -52,6 +52,11 @@ def HoistWeightWork : Pass<"kiln-hoist-weight-work", "mlir::ModuleOp"> {
                         "Leave transposes and slices of weights for kernels to read through">];
 }
 
+def ExpandMath : Pass<"kiln-expand-math", "mlir::func::FuncOp"> {
+  let summary = "Write out the scalar functions that IREE lacks or computes inexactly";
+  let dependentDialects = linalgDialects;
+}
+
 def FuseElementwise : Pass<"kiln-fuse-elementwise", "mlir::func::FuncOp"> {
   let summary = "Turn named linalg ops into generic ones, and fuse chains of elementwise ops";
   let dependentDialects = !listconcat(linalgDialects, ["mlir::affine::AffineDialect"]);

@@ -50,6 +50,7 @@ static void buildCpuPipeline(OpPassManager &pm, const CpuOptions &options) {
   // and again at the end, for the packing that the kernels need.
   pm.addPass(createHoistWeightWork({.keepViews = true}));
   pm.addNestedPass<func::FuncOp>(createFuseElementwise());
+  pm.addNestedPass<func::FuncOp>(createExpandMath());
   addCleanup(pm);
   pm.addPass(
       createGenerateCpuKernels({options.vectorBits, options.vectorRegisters, options.threads}));

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
+import torch_mlir.ir as ir
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import optimization_hint, statically_known_true
-from torch_mlir import ir
 from torch_mlir.dialects import func
 from torch_mlir.dialects import torch as torch_dialect
 from torch_mlir.extras.fx_importer import ContextCache, FxImporter, GraphNodeImporter
@@ -23,7 +23,7 @@ WEIGHT_ATTRIBUTE = "kiln.weight"
 _ARITHMETIC: dict[Any, str] = {
     **{
         getattr(operator, name): f"aten.{name}"
-        for name in "add sub mul neg floordiv eq ne lt le gt ge".split()
+        for name in ["add", "sub", "mul", "neg", "floordiv", "eq", "ne", "lt", "le", "gt", "ge"]
     },
     operator.truediv: "aten.div",
     operator.mod: "aten.remainder",
@@ -246,7 +246,9 @@ def import_graph(captured: Captured, name: str = "forward") -> str:
         )
         if captured.weights:
             marks = [{WEIGHT_ATTRIBUTE: ir.StringAttr.get(weight.name)} for weight in captured.weights]
-            function.arg_attrs = [ir.DictAttr.get(mark) for mark in [{}] * (len(inputs) - len(marks)) + marks]
+            function.arg_attrs = [ir.DictAttr.get({})] * (len(inputs) - len(marks)) + list(
+                map(ir.DictAttr.get, marks)
+            )
         return importer.module.operation.get_asm(
             print_generic_op_form=True, enable_debug_info=True, assume_verified=True
         )

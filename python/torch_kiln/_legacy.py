@@ -1,6 +1,7 @@
 """The `torch_mlir.compile` of 2022-23, on top of torch-kiln."""
 
 import enum
+import re
 import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -144,6 +145,9 @@ def compile(
         output_type, backend = named, None
     kind = output_type_named(output_type or ("linalg" if backend else "torch"))
     legal_ops = [name.removeprefix("torch.") for name in backend_legal_ops or ()]
+    for name in legal_ops:
+        if not re.fullmatch(r"\w+(\.\w+)+", name):
+            raise ArgumentError(f"{name!r} is not an operator's name, like 'aten.flatten.using_ints'")
     if legal_ops and (backend or kind != "torch"):
         raise ArgumentError("backend_legal_ops is only valid with the torch output type")
     methods = {"forward": None} if example_args is None else ExampleArgs.get(example_args)._methods
@@ -165,7 +169,7 @@ def compile(
 
         def trace(args: Any, kwargs: Any, declared: Any, source: Model = source) -> Any:
             declared = source.dynamic_shapes(declared)
-            return capture(source, source.required_examples(args, kwargs), declared, kept_ops=legal_ops)
+            return capture(source, source.required_examples(args, kwargs), declared, kept=legal_ops)
 
         functions[method] = _with_examples(trace, args, example_kwargs, dynamic_shapes)
         if verbose:

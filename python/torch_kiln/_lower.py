@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
-from torch_mlir import ir
+import torch_mlir.ir as ir
 
 from ._capture import Captured, Model, capture
 from ._capture.weights import Weight
@@ -33,9 +33,6 @@ def output_type_named(name: Any) -> str:
 
 
 def _passes(output_type: str, legal_ops: Collection[str]) -> list[str]:
-    for name in legal_ops:
-        if not re.fullmatch(r"\w+(\.\w+)+", name):
-            raise ArgumentError(f"{name!r} is not an operator's name, like 'aten.flatten.using_ints'")
     if output_type == "torch":
         option = f"{{backend-legal-ops={','.join(legal_ops)}}}" if legal_ops else ""
         return [f"torchdynamo-export-to-torch-backend-pipeline{option}"]
@@ -50,6 +47,9 @@ def _constant(weight: Weight, argument_type: ir.Type) -> ir.Value:
     )
     if weight.tensor.numel() == 0:
         value = ir.Attribute.parse(f"dense<> : {stored}")
+    elif weight.tensor.dtype == torch.bool:
+        # IREE cannot read a resource of bools.
+        value = ir.DenseElementsAttr.get(weight.tensor.contiguous().numpy())
     else:
         # A copy, so that the module does not change with the model.
         data = weight.tensor.detach().clone(memory_format=torch.contiguous_format).view(-1).view(torch.uint8)

@@ -20,7 +20,7 @@ _REFUSAL = re.compile(
 @functools.cache
 def executable() -> Path:
     # An editable install keeps the sources and the binary in different folders.
-    for folder in [*torch_kiln.__path__, *(Path(entry) / "torch_kiln" for entry in sys.path)]:
+    for folder in [*torch_kiln.__path__, *(f"{entry}/torch_kiln" for entry in sys.path)]:
         if (path := Path(folder) / "bin" / "kiln-opt").exists():
             return path
     raise KilnError("kiln-opt is missing from this installation; reinstall torch-kiln with pip")

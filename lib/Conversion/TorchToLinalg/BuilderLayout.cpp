@@ -85,10 +85,23 @@ Tensor Builder::insertSlice(const Tensor &source, const Tensor &target, const In
                             const Indices &steps) {
   if (source.isEmpty())
     return target;
-  return wrap(tensor::InsertSliceOp::create(*this, source, target, mixedSizes(*this, offsets),
-                                            mixedSizes(*this, source.shape()),
-                                            mixedSizes(*this, steps)),
-              target.dtype(), target.shape());
+  // IREE gets tensor.insert_slice wrong where it has strides, or where the source is part of the
+  // target.
+  return generate(target.shape(), target.dtype(), [&](const Indices &at) {
+    Indices from = at;
+    Scalar isInside = constant(1, getI1Type());
+    for (int64_t dim : llvm::seq(target.rank())) {
+      if (offsets[dim].is(0) && steps[dim].is(1) && source.size(dim).sameAs(target.size(dim)))
+        continue;
+      from[dim] = min(max(at[dim] - offsets[dim], 0) / steps[dim], source.size(dim) - 1);
+      isInside = isInside & equal(scalar(from[dim] * steps[dim] + offsets[dim]), scalar(at[dim]));
+      if (!source.size(dim).isStatic()) {
+        isInside = isInside & (scalar(source.size(dim)) > 0);
+        from[dim] = max(from[dim], 0);
+      }
+    }
+    return isInside.select(source.extract(from), target[at]);
+  });
 }
 
 Tensor Builder::pad(const Tensor &input, const Indices &before, const Indices &after,

@@ -178,7 +178,7 @@ static void addFloatFunctions(LinalgRules &rules) {
   add("aten.expm1", unary<math::ExpM1Op>);
   add("aten.log", unary<math::LogOp>);
   add("aten.log2", unary<math::Log2Op>);
-  add("aten.log10", [](Scalar x) { return x.apply<math::LogOp>() * std::numbers::log10e; });
+  add("aten.log10", unary<math::Log10Op>);
   add("aten.log1p", unary<math::Log1pOp>);
   add("aten.sqrt", unary<math::SqrtOp>);
   add("aten.rsqrt", [](Scalar x) { return 1.0 / x.apply<math::SqrtOp>(); });

@@ -15,8 +15,8 @@ from .._runtime.arguments import Arguments
 from .._runtime.interface import Interface, Output
 from .._runtime.results import ResultTemplate
 from ..errors import CaptureError, KilnError
-from . import origins, torchscript
-from .decompositions import BEFORE_FUNCTIONALIZATION, Table, decomposition_table
+from . import kept_ops, origins, torchscript
+from .decompositions import FIRST_TRACE, Table, decomposition_table
 from .dynamic_shapes import FakeInputs, formula
 from .model import Model
 from .randomness import RandomSource
@@ -38,13 +38,15 @@ class Captured:
 
 
 def _trace(
-    function: Callable[..., Any], inputs: Sequence[torch.Tensor], table: Table
+    function: Callable[..., Any], inputs: Sequence[torch.Tensor], table: Table, pre_dispatch: bool = False
 ) -> torch.fx.GraphModule:
     def with_origins(tensors: Sequence[torch.Tensor]) -> Any:
         origins.record_origins()
         return function(*tensors)
 
-    traced = make_fx(with_origins, table, tracing_mode="symbolic", _allow_non_fake_inputs=True)(list(inputs))
+    traced = make_fx(
+        with_origins, table, tracing_mode="symbolic", _allow_non_fake_inputs=True, pre_dispatch=pre_dispatch
+    )(list(inputs))
     traced.graph.set_codegen(torch.fx.graph.CodeGen())
     return traced
 
@@ -60,18 +62,18 @@ def _as_tensor(result: Any) -> torch.Tensor:
 
 
 def _trace_model(
-    model: Model, arguments: Arguments, fakes: FakeInputs, inputs: list[torch.Tensor]
+    model: Model, arguments: Arguments, fakes: FakeInputs, inputs: list[torch.Tensor], pre_dispatch: bool
 ) -> tuple[torch.fx.GraphModule, ResultTemplate]:
     templates = []
 
     def call(*tensors: torch.Tensor) -> list[torch.Tensor]:
         remaining = iter(tensors[:-1])
         bound = arguments.bound([next(remaining) if isinstance(x, torch.Tensor) else x for x in fakes.leaves])
-        with torchscript.interpreted(), attributes_kept(model.module):
+        with torchscript.interpreted(), attributes_kept(model.module), fakes.symbolic_indexing():
             templates.append(ResultTemplate(model.function(*bound.args, **bound.kwargs)))
         return [_as_tensor(result) for result in templates[0].computed]
 
-    return _trace(call, inputs, BEFORE_FUNCTIONALIZATION), templates[0]
+    return _trace(call, inputs, FIRST_TRACE, pre_dispatch), templates[0]
 
 
 def _return_mutations(graph: torch.fx.Graph) -> list[torch.fx.Node]:
@@ -98,57 +100,83 @@ def _inline_number(graph: torch.fx.Graph, node: torch.fx.Node, tensor: torch.Ten
         )
     number.meta["val"] = node.meta["val"]
     node.replace_all_uses_with(number)
+    graph.erase_node(node)
+
+
+def _functionalize(
+    traced: torch.fx.GraphModule, inputs: list[torch.Tensor], table: Table, seed_index: int | None
+) -> torch.fx.GraphModule:
+    random = RandomSource()
+
+    def call(*tensors: torch.Tensor) -> Any:
+        if seed_index is not None:
+            random.start(tensors[seed_index])
+        return torch.func.functionalize(traced)(*tensors)
+
+    return _trace(call, inputs, table if seed_index is None else table | random.decompositions())
+
+
+def _order_inputs(
+    graph: torch.fx.Graph, weights: list[Weight], mutated: list[torch.fx.Node]
+) -> tuple[list[torch.Tensor], list[Weight]]:
+    """Splits the weights into state, which moves before the seed, and those that stay fixed."""
+    placeholders = list(graph.find_nodes(op="placeholder"))
+    seed, *nodes = placeholders[len(placeholders) - len(weights) - 1 :]
+    state, frozen = [], []
+    for node, weight in zip(nodes, weights, strict=True):
+        if node in mutated:
+            seed.prepend(node)
+            state.append(weight.tensor)
+        elif node.users:
+            frozen.append((node, weight))
+        else:
+            graph.erase_node(node)
+
+    changing = {tensor.untyped_storage().data_ptr() for tensor in state}
+    for node, weight in frozen:
+        if weight.tensor.untyped_storage().data_ptr() in changing:
+            raise CaptureError(f"'{weight.name}' shares memory with a tensor that the model changes in place")
+        if weight.tensor.numel() == 1 and not weight.tensor.is_complex():
+            _inline_number(graph, node, weight.tensor)
+    return state, [weight for node, weight in frozen if node.users]
 
 
 def _capture(
-    model: Model, arguments: Arguments, dynamic_shapes: Any, kept_ops: Collection[str], with_seed: bool
+    model: Model, arguments: Arguments, dynamic_shapes: Any, kept: Collection[str], with_seed: bool
 ) -> Captured:
     fakes = FakeInputs(arguments, dynamic_shapes)
+    inputs = [leaf for leaf in fakes.leaves if isinstance(leaf, torch.Tensor)]
+    seed_index = len(inputs)
     with fakes.mode:
-        seed = torch.empty((), dtype=torch.int64)
-    inputs = [*(leaf for leaf in fakes.leaves if isinstance(leaf, torch.Tensor)), seed]
-    traced, results = _trace_model(model, arguments, fakes, inputs)
+        inputs.append(torch.empty((), dtype=torch.int64))
+    traced, results = _trace_model(model, arguments, fakes, inputs, pre_dispatch=bool(kept))
+    if kept:
+        kept_ops.hide(traced, kept)
+        traced = _trace(traced, inputs, FIRST_TRACE)
     weights = lift_weights(traced, model.module)
-
-    table = decomposition_table(kept_ops) | (RandomSource(seed).decompositions() if with_seed else {})
-    fake_weights = [fakes.mode.from_tensor(weight.tensor.detach(), static_shapes=True) for weight in weights]
-    functional = _trace(torch.func.functionalize(traced), inputs + fake_weights, table)
+    inputs += [fakes.mode.from_tensor(weight.tensor.detach(), static_shapes=True) for weight in weights]
+    functional = _functionalize(traced, inputs, decomposition_table(kept), seed_index if with_seed else None)
+    kept_ops.reveal(functional.graph)
     fakes.require_dynamic()
 
     graph = functional.graph
     mutated = _return_mutations(graph)
     graph.eliminate_dead_code()
-    placeholders = list(graph.find_nodes(op="placeholder"))
-    seed_node = placeholders[len(inputs) - 1]
-    state, frozen = [], []
-    for node, weight in zip(placeholders[len(inputs) :], weights, strict=True):
-        if node in mutated:
-            seed_node.prepend(node)
-            state.append(weight.tensor)
-        elif weight.tensor.numel() == 1 and not weight.tensor.is_complex():
-            _inline_number(graph, node, weight.tensor)
-        if node.users and node not in mutated:
-            frozen.append(weight)
-    for node in placeholders[len(inputs) - 1 :]:
-        if not node.users and node not in mutated:
-            graph.erase_node(node)
-    changing = {tensor.untyped_storage().data_ptr() for tensor in state}
-    for weight in frozen:
-        if weight.tensor.untyped_storage().data_ptr() in changing:
-            raise CaptureError(f"'{weight.name}' shares memory with a tensor that the model changes in place")
+    seed = graph.find_nodes(op="placeholder")[seed_index]
+    state, frozen = _order_inputs(graph, weights, mutated)
+    if not seed.users:
+        graph.erase_node(seed)
 
     outputs = [node.meta["val"] for node in graph.output_node().args[0]]  # type: ignore[union-attr]
-    order = list(graph.find_nodes(op="placeholder"))
-    order.sort()
     interface = Interface(
         structure=arguments.structure,
         parameters=fakes.parameters,
         guards=fakes.guards(),
         state=tuple(state),
-        takes_seed=bool(seed_node.users),
+        takes_seed=bool(seed.users),
         outputs=tuple(Output(x.dtype, tuple(map(formula, x.shape))) for x in outputs),
         results=results,
-        mutated=tuple(map(order.index, mutated)),
+        mutated=tuple(map(graph.find_nodes(op="placeholder").index, mutated)),
     )
     return Captured(functional, frozen, interface, any(free_unbacked_symbols(x.shape) for x in outputs))
 
@@ -158,7 +186,7 @@ def capture(
     arguments: Arguments,
     dynamic_shapes: Any = None,
     *,
-    kept_ops: Collection[str] = (),
+    kept: Collection[str] = (),
     with_seed: bool = False,
 ) -> Captured:
     """With `with_seed`, random ops become functions of a seed input."""
@@ -169,14 +197,16 @@ def capture(
             _TRACING,
             torch.inference_mode(False),
             torch.no_grad(),
-            shape_config.patch(backed_size_oblivious=True),
+            shape_config.patch(backed_size_oblivious=True),  # type: ignore[attr-defined]
         ):
-            return _capture(model, arguments, dynamic_shapes, kept_ops, with_seed)
+            return _capture(model, arguments, dynamic_shapes, kept, with_seed)
     except KilnError:
         raise
     except Exception as error:
         origin = origins.innermost_in("".join(traceback.format_tb(error.__traceback__)))
         cause = f"{type(error).__name__}: {error}"
         if isinstance(error, GuardOnDataDependentSymNode):
-            cause = "Python control flow depends on a tensor's value; use torch.cond, torch.where or torch.while_loop"
+            cause = (
+                "Python code branches on a tensor's value; use torch.cond, torch.where or torch.while_loop"
+            )
         raise CaptureError(f"tracing the model failed{f' at {origin}' if origin else ''}: {cause}") from error

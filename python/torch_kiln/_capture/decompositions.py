@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch._decomp import core_aten_decompositions, get_decompositions
 from torch._ops import OpOverload
+from torch.fx.experimental.symbolic_shapes import guard_bool
 
 from .._native import lowerable_operators
 
@@ -14,7 +15,7 @@ aten = torch.ops.aten
 Table = dict[Any, Callable[..., Any]]
 
 # Sound decompositions that PyTorch has, but leaves out of its core set.
-_ALSO_FROM_PYTORCH = [
+_ALSO_FROM_PYTORCH: list[Any] = [
     aten._native_batch_norm_legit.no_stats,
     aten._native_batch_norm_legit_functional,
     aten.grid_sampler_2d,
@@ -68,6 +69,22 @@ def _std(x: torch.Tensor, dim: Any = None, *, correction: Any = None, keepdim: b
     return torch.var(x, dim, correction=correction, keepdim=keepdim).sqrt()
 
 
+@_decomposes(aten.diagonal.default, aten.diagonal_copy.default)
+def _diagonal(x: torch.Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> torch.Tensor:
+    matrices = x.movedim((dim1, dim2), (-2, -1))[..., max(-offset, 0) :, max(offset, 0) :]
+    positions = torch.arange(torch.sym_min(*matrices.shape[-2:]))
+    return matrices[..., positions, positions]
+
+
+@_decomposes(aten.unfold.default, aten.unfold_copy.default)
+def _unfold(x: torch.Tensor, dim: int, size: int, step: int) -> torch.Tensor:
+    if x.dim() == 0:
+        return x.expand(size)
+    dim %= x.dim()
+    positions = torch.arange((x.size(dim) - size) // step + 1)[:, None] * step + torch.arange(size)
+    return aten.index(x, [*[None] * dim, positions]).movedim(dim + 1, -1)
+
+
 def operator_name(op: OpOverload) -> str:
     """As the torch dialect spells it, without "torch."."""
     return str(op).removesuffix(".default")
@@ -100,6 +117,20 @@ def _declared_batch_norm(
     return aten._native_batch_norm_legit_no_training(x, weight, bias, mean, variance, momentum, eps)
 
 
-# native_batch_norm updates its statistics without its schema saying so, which would hide
-# the update from functionalization.
-BEFORE_FUNCTIONALIZATION: Table = {aten.native_batch_norm.default: _declared_batch_norm}
+def _guard_squeezed_sizes(x: torch.Tensor, dims: int | Sequence[int] | None = None) -> Any:
+    for dim in range(x.dim()) if dims is None or x.dim() == 0 else [dims] if isinstance(dims, int) else dims:
+        guard_bool(x.size(dim) == 1)
+    return NotImplemented
+
+
+FIRST_TRACE: Table = {
+    # This op updates its statistics without its schema saying so, which would hide the
+    # update from functionalization.
+    aten.native_batch_norm.default: _declared_batch_norm,
+    # PyTorch assumes, without a guard, that a dynamic size is not 1 and so stays.
+    **{
+        getattr(op, form): _guard_squeezed_sizes
+        for op in (aten.squeeze, aten.squeeze_)
+        for form in ("default", "dim", "dims")
+    },
+}

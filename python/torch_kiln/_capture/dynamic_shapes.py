@@ -1,5 +1,6 @@
 """Makes the fake inputs of a trace, with a symbol for each size that the user declared."""
 
+import contextlib
 import inspect
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,6 +10,7 @@ from typing import Any
 import sympy
 import torch
 from torch._dynamo.source import LocalSource
+from torch._export.non_strict_utils import _NonStrictTorchFunctionHandler
 from torch._subclasses import FakeTensorMode
 from torch.export import Dim
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, free_unbacked_symbols
@@ -18,6 +20,7 @@ from torch.utils._sympy.printers import PythonPrinter
 from .._runtime.arguments import Arguments
 from .._runtime.interface import ConstantParameter, DynamicSize, TensorParameter
 from ..errors import ArgumentError, CaptureError
+from .origins import Finder, Origin
 
 
 def _by_parameter(arguments: Arguments, declared: Any) -> dict[str, Any]:
@@ -70,11 +73,35 @@ def formula(size: Any) -> int | str:
     return int(expression) if expression.is_Integer else PythonPrinter().doprint(expression)
 
 
+class _FakeMode(FakeTensorMode):
+    """PyTorch really runs `counter += 1` on a real tensor while tracing. This does not."""
+
+    def dispatch(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if isinstance(func, torch._ops.OpOverload) and func._schema.is_mutable:
+            args = pytree.tree_map_only(
+                torch.Tensor, lambda x: x if self.is_our_fake(x) else self.from_tensor(x), args
+            )
+        return super().dispatch(func, types, args, kwargs or {})
+
+
+class _Guards(list[Any]):
+    """A ShapeEnv's list of guards, which also notes the user's line that caused each."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.made: list[tuple[sympy.Basic, Origin | None]] = []
+
+    def append(self, guard: Any) -> None:
+        super().append(guard)
+        self.made.append((guard.expr, Finder().find()))
+
+
 class FakeInputs:
     def __init__(self, arguments: Arguments, dynamic_shapes: Any) -> None:
         self._env = ShapeEnv(specialize_zero_one=False, duck_shape=False)
-        self.mode = FakeTensorMode(allow_non_fake_inputs=True, shape_env=self._env, static_shapes=True)
-        self._symbols: dict[str, tuple[sympy.Symbol, torch.SymInt]] = {}
+        self._guards = self._env.guards = _Guards()
+        self.mode = _FakeMode(allow_non_fake_inputs=True, shape_env=self._env, static_shapes=True)
+        self._symbols: dict[str, tuple[sympy.Symbol, Any]] = {}
         self._examples: dict[str, int] = {}
         self._must_stay_dynamic: dict[sympy.Symbol, str] = {}
         self.parameters: dict[str, TensorParameter | ConstantParameter] = {}
@@ -122,7 +149,7 @@ class FakeInputs:
             self._must_stay_dynamic.setdefault(symbol, f"size {axis} of '{name}'")
         return replace(declared, symbol=str(symbol)), traced * scale + offset
 
-    def _new_symbol(self, declared: DynamicSize, example: int) -> tuple[sympy.Symbol, torch.SymInt]:
+    def _new_symbol(self, declared: DynamicSize, example: int) -> tuple[sympy.Symbol, Any]:
         # Models and PyTorch treat sizes 0 and 1 apart, so trace the general case.
         hint = int(min(max(example, 2), declared.high))
         source = LocalSource(f"size{len(self._symbols)}")
@@ -133,12 +160,16 @@ class FakeInputs:
             torch._check(traced <= declared.high)
         return symbol, traced
 
+    def symbolic_indexing(self) -> contextlib.AbstractContextManager[Any]:
+        """Keeps `x[size]` and `torch.tensor([size])` from fixing the size, as torch.export does."""
+        return _NonStrictTorchFunctionHandler() if self._symbols else contextlib.nullcontext()
+
     def require_dynamic(self) -> None:
         """Refuses a trace that holds for only one value of a declared size."""
         for symbol, description in self._must_stay_dynamic.items():
             if (value := self._env.replace(symbol)).is_number:
-                cause = next((g for g in reversed(self._env.guards) if symbol in g.expr.free_symbols), None)
-                place = f", at {cause.sloc.framework_loc}" if cause and cause.sloc else ""
+                causes = [origin for guard, origin in self._guards.made if symbol in guard.free_symbols]
+                place = f", at {causes[-1]}" if causes else ""
                 raise CaptureError(
                     f"{description} was declared dynamic, but tracing fixed it to {value}: the model "
                     f"needs that very size, or turns it into a Python int{place}"

@@ -56,7 +56,7 @@ def assume(origin: Origin | None) -> Iterator[None]:
         _assumed.reset(token)
 
 
-class _Finder:
+class Finder:
     def __init__(self) -> None:
         self._nodes: dict[torch.fx.GraphModule, list[torch.fx.Node]] = {}
 
@@ -71,6 +71,8 @@ class _Finder:
         return None if index is None else origin_of(self._nodes[module][index])
 
     def find(self) -> Origin | None:
+        if assumed := _assumed.get():
+            return assumed
         frame: FrameType | None = sys._getframe(1)
         while frame:
             path = frame.f_code.co_filename
@@ -87,12 +89,12 @@ def record_origins() -> None:
     mode = get_proxy_mode()
     assert mode is not None
     graph = mode.tracer.graph
-    create_node, finder = graph.create_node, _Finder()
+    create_node, finder = graph.create_node, Finder()
 
     def create_with_origin(*args: Any, **kwargs: Any) -> torch.fx.Node:
         node = create_node(*args, **kwargs)
         if node.op == "call_function":
-            node.meta["kiln_origin"] = _assumed.get() or finder.find()
+            node.meta["kiln_origin"] = finder.find()
         return node
 
     graph.create_node = create_with_origin  # type: ignore[method-assign]

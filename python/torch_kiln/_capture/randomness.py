@@ -5,7 +5,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
+from ..errors import CaptureError
 from .decompositions import Table
 
 aten = torch.ops.aten
@@ -23,12 +25,16 @@ def _mix(state: torch.Tensor) -> torch.Tensor:
 
 
 class RandomSource:
-    def __init__(self, seed: torch.Tensor) -> None:
+    def start(self, seed: torch.Tensor) -> None:
+        """Call this inside the trace, with its input."""
         self._seed = seed
+        self._trace = get_proxy_mode()
         self._draws = 0
 
     def uniform(self, shape: Sequence[int], dtype: torch.dtype | None = None) -> torch.Tensor:
         """In [0, 1), with as many bits as `dtype` holds, so that none rounds up to 1."""
+        if get_proxy_mode() is not self._trace:
+            raise CaptureError("random ops inside torch.cond or torch.while_loop are not supported")
         dtype = dtype or torch.get_default_dtype()
         bits = 1 - round(math.log2(torch.finfo(dtype).eps))
         self._draws += 1

@@ -18,7 +18,7 @@ import torch
 
 from . import origins
 
-_SCRIPTED = (torch._C.ScriptFunction, torch._C.ScriptMethod)
+_SCRIPTED: Any = (torch._C.ScriptFunction, torch._C.ScriptMethod)
 
 
 @dataclass
@@ -98,7 +98,7 @@ _CONVERSIONS = {kind for kind in _ALWAYS if kind.startswith(("aten::Int", "aten:
 _ON_NUMBERS: dict[str, Callable[..., Any]] = {
     **{
         f"aten::{name}": getattr(operator, name)
-        for name in "add sub mul neg floordiv eq ne lt le gt ge".split()
+        for name in ["add", "sub", "mul", "neg", "floordiv", "eq", "ne", "lt", "le", "gt", "ge"]
     },
     "aten::div": operator.truediv,
     "aten::remainder": operator.mod,
@@ -247,5 +247,5 @@ def interpreted() -> Iterator[None]:
     with contextlib.ExitStack() as restore:
         for kind in _SCRIPTED:
             restore.callback(setattr, kind, "__call__", vars(kind)["__call__"])
-            kind.__call__ = replacement(kind.__call__)  # type: ignore[method-assign]
+            kind.__call__ = replacement(kind.__call__)
         yield

@@ -20,7 +20,7 @@ IMMUTABLE = (
 )
 
 
-def guard_key(constant: Any) -> Hashable:
+def guard_key(constant: Any) -> tuple[Any, Any]:
     """Tells 1 from 1.0 and True, and 0.0 from -0.0; NaN equals itself."""
     return type(constant), repr(constant) if isinstance(constant, float | complex) else constant
 
@@ -68,7 +68,7 @@ class Arguments:
             if leaf.is_cpu and leaf.layout == torch.strided and not leaf.is_nested:
                 return leaf.dtype, leaf.shape
             problem = f"a {leaf.layout} tensor on {leaf.device}; only dense CPU tensors are supported"
-        elif isinstance(leaf, (*IMMUTABLE, torch.Size)):
+        elif isinstance(leaf, IMMUTABLE):
             return guard_key(leaf)
         else:
             problem = (

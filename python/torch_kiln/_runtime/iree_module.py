@@ -46,7 +46,9 @@ def borrow(tensor: torch.Tensor) -> Any:
     tensor = tensor.detach().resolve_neg()
     if tensor.data_ptr() % _ALIGNMENT or not tensor.is_contiguous():
         tensor = tensor.clone(memory_format=torch.contiguous_format)
-    return _cpu()[1].from_dlpack_capsule(torch.utils.dlpack.to_dlpack(tensor))
+    return _cpu()[1].from_dlpack_capsule(
+        torch.utils.dlpack.to_dlpack(tensor), memory_access=iree.MemoryAccess.ALL
+    )
 
 
 def _failure(message: str) -> ExecutionError:

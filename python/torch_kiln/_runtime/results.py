@@ -28,6 +28,11 @@ def _computed_within(value: Any, seen: set[int]) -> Iterator[Any]:
         yield from _computed_within(child, seen)
 
 
+def _pytree_would_change(value: Any) -> bool:
+    """pytree builds a torch.Size again as a plain tuple."""
+    return isinstance(value, torch.Size)
+
+
 class _Slot:
     """Stands for the program's result number `index`."""
 
@@ -55,7 +60,7 @@ class ResultTemplate:
     def __init__(self, traced: Any) -> None:
         self.computed: list[Any] = []
         """The traced tensors and symbolic numbers, in order."""
-        leaves, self._structure = pytree.tree_flatten(traced)
+        leaves, self._structure = pytree.tree_flatten(traced, is_leaf=_pytree_would_change)
         self._leaves = [self._template(leaf) for leaf in leaves]
 
     def _slot(self, value: Any) -> _Slot:

@@ -2,8 +2,8 @@
 // its elements; the builder turns that into a linalg.generic.
 #pragma once
 
-#include "kiln/Conversion/TorchToLinalg/Scalar.h"
 #include "kiln/Rules.h"
+#include "kiln/Scalar.h"
 
 namespace kiln::to_linalg {
 
@@ -80,6 +80,7 @@ public:
   Tensor reshape(const Tensor &input, const Indices &shape);
   Tensor slice(const Tensor &input, const Indices &offsets, const Indices &shape,
                const Indices &steps);
+  /// `target` with `source` in the place of that slice.
   Tensor insertSlice(const Tensor &source, const Tensor &target, const Indices &offsets,
                      const Indices &steps);
   /// Negative amounts cut elements off.

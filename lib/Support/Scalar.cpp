@@ -1,6 +1,6 @@
-#include "kiln/Conversion/TorchToLinalg/Scalar.h"
+#include "kiln/Scalar.h"
 
-namespace kiln::to_linalg {
+namespace kiln {
 
 using namespace arith;
 
@@ -85,6 +85,10 @@ Size Scalar::toSize() const {
   return {*b, b->createOrFold<IndexCastOp>(b->getIndexType(), wide)};
 }
 
+Scalar Scalar::bitcast(Type dtype) const {
+  return {*b, b->createOrFold<BitcastOp>(torch::signless(dtype), value), dtype};
+}
+
 Scalar Scalar::isNaN() const { return notEqual(*this, *this); }
 
 Scalar Scalar::select(Scalar then, Scalar otherwise) const {
@@ -161,4 +165,4 @@ Scalar notEqual(Scalar lhs, Scalar rhs) {
 Scalar max(Scalar lhs, Scalar rhs) { return byDtype<MaximumFOp, MaxSIOp, MaxUIOp>(lhs, rhs); }
 Scalar min(Scalar lhs, Scalar rhs) { return byDtype<MinimumFOp, MinSIOp, MinUIOp>(lhs, rhs); }
 
-} // namespace kiln::to_linalg
+} // namespace kiln

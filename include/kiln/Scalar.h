@@ -4,7 +4,7 @@
 #include "kiln/Dialect/Torch/Dtype.h"
 #include "kiln/Size.h"
 
-namespace kiln::to_linalg {
+namespace kiln {
 
 class Scalar {
 public:
@@ -27,6 +27,8 @@ public:
   Scalar to(Type dtype) const;
   Scalar toBool() const { return to(b->getI1Type()); }
   Size toSize() const;
+  /// The same bits, as a dtype of the same width.
+  Scalar bitcast(Type dtype) const;
   /// A constant of the same dtype.
   Scalar like(double number) const { return constant(*b, number, type); }
 
@@ -78,4 +80,4 @@ inline Scalar operator<(Scalar lhs, double rhs) { return lhs < lhs.like(rhs); }
 inline Scalar operator>(Scalar lhs, double rhs) { return lhs > lhs.like(rhs); }
 inline Scalar equal(Scalar lhs, double rhs) { return equal(lhs, lhs.like(rhs)); }
 
-} // namespace kiln::to_linalg
+} // namespace kiln

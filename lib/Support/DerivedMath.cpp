@@ -1,0 +1,118 @@
+#include "kiln/Math.h"
+
+#include <cmath>
+
+namespace kiln {
+
+using std::numbers::ln2, std::numbers::pi;
+
+Scalar polynomial(Scalar x, int count, function_ref<double(int)> coefficient) {
+  Scalar sum = x.like(coefficient(count - 1));
+  for (int power = count - 2; power >= 0; --power)
+    sum = sum * x + coefficient(power);
+  return sum;
+}
+
+Scalar magnitude(Scalar x) { return x.apply<math::AbsFOp>(); }
+Scalar withSignOf(Scalar value, Scalar sign) { return value.apply<math::CopySignOp>(sign); }
+
+static Scalar isNegative(Scalar x) { return withSignOf(x.like(1), x) < 0; }
+static Scalar exp(Scalar x) { return x.apply<math::ExpOp>(); }
+static Scalar log(Scalar x) { return x.apply<math::LogOp>(); }
+static Scalar sqrt(Scalar x) { return x.apply<math::SqrtOp>(); }
+
+Scalar signedPower(Scalar base, Scalar exponent, Scalar ofMagnitude) {
+  auto isWhole = [](Scalar x) { return equal(x.apply<math::FloorOp>(), x); };
+  Scalar isOdd = isWhole(exponent) & ~isWhole(exponent * 0.5);
+  Scalar result = equal(magnitude(base), 1).select(base.like(1), ofMagnitude);
+  result = isOdd.select(withSignOf(result, base), result);
+  result = ((base < 0) & (base > -kInfinity) & ~isWhole(exponent)).select(base.like(kNaN), result);
+  return equal(exponent, 0).select(base.like(1), result);
+}
+
+static Scalar log1p(Scalar x) {
+  // The rounding error of 1 + x cancels in the ratio.
+  Scalar sum = x + 1, corrected = log(sum) * (x / (sum - 1));
+  return (equal(sum, 1) | equal(sum, kInfinity)).select(x, corrected);
+}
+
+static Scalar expm1(Scalar x) {
+  Scalar series =
+      x * polynomial(x, x.dtype().isF64() ? 15 : 8, [](int n) { return 1 / std::tgamma(n + 2); });
+  return (magnitude(x) < 0.5).select(series, exp(x) - 1);
+}
+
+/// exp(|x|) / 2, which is finite for a little longer than exp(|x|).
+static Scalar halfExp(Scalar x) {
+  Scalar root = exp(magnitude(x) * 0.5);
+  return root * 0.5 * root;
+}
+
+static Scalar sinh(Scalar x) {
+  Scalar t = expm1(magnitude(x));
+  return withSignOf((magnitude(x) < 20).select((t + t / (t + 1)) * 0.5, halfExp(x)), x);
+}
+
+static Scalar cosh(Scalar x) {
+  Scalar half = halfExp(x);
+  return half + 0.25 / half;
+}
+
+static Scalar tanh(Scalar x) {
+  Scalar t = expm1(min(magnitude(x), x.like(20)) * 2);
+  return withSignOf(t / (t + 2), x);
+}
+
+/// Beyond this, x * x + 1 rounds to x * x.
+constexpr double kLarge = 0x1p28;
+
+static Scalar asinh(Scalar x) {
+  Scalar a = magnitude(x), moderate = log1p(a + a * (a / (sqrt(a * a + 1) + 1)));
+  return withSignOf((a > kLarge).select(log(a) + ln2, moderate), x);
+}
+
+static Scalar acosh(Scalar x) {
+  Scalar t = x - 1, moderate = log1p(t + sqrt(t * (t + 2)));
+  return (x < 1).select(x.like(kNaN), (x > kLarge).select(log(x) + ln2, moderate));
+}
+
+static Scalar atanh(Scalar x) {
+  Scalar a = magnitude(x);
+  return withSignOf(log1p(a * 2 / (-a + 1)) * 0.5, x);
+}
+
+static Scalar atan2(Scalar y, Scalar x) {
+  Scalar height = magnitude(y), width = magnitude(x);
+  Scalar slope = equal(height, width)
+                     .select((height > 0).to(x.dtype()), min(height, width) / max(height, width));
+  // Halving the angle twice makes the Taylor series short.
+  for (int halving = 0; halving < 2; ++halving)
+    slope = slope / (sqrt(slope * slope + 1) + 1);
+  Scalar angle = slope * 4 * polynomial(slope * slope, x.dtype().isF64() ? 12 : 6, [](int n) {
+                   return (n % 2 ? -1.0 : 1.0) / (2 * n + 1);
+                 });
+  angle = (height > width).select(-angle + pi / 2, angle);
+  return withSignOf(isNegative(x).select(-angle + pi, angle), y);
+}
+
+static Scalar complement(Scalar x) { return sqrt((-x + 1) * (x + 1)); }
+
+Scalar deriveMath(Operation *op, Scalar x, Scalar y) {
+  return TypeSwitch<Operation *, Scalar>(op)
+      .Case([&](math::Log1pOp) { return log1p(x); })
+      .Case([&](math::ExpM1Op) { return expm1(x); })
+      .Case([&](math::SinhOp) { return sinh(x); })
+      .Case([&](math::CoshOp) { return cosh(x); })
+      .Case([&](math::TanhOp) { return tanh(x); })
+      .Case([&](math::AsinhOp) { return asinh(x); })
+      .Case([&](math::AcoshOp) { return acosh(x); })
+      .Case([&](math::AtanhOp) { return atanh(x); })
+      .Case([&](math::Atan2Op) { return atan2(x, y); })
+      .Case([&](math::AtanOp) { return atan2(x, x.like(1)); })
+      .Case([&](math::AsinOp) { return atan2(x, complement(x)); })
+      .Case([&](math::AcosOp) { return atan2(complement(x), x); })
+      .Case([&](math::TanOp) { return x.apply<math::SinOp>() / x.apply<math::CosOp>(); })
+      .Default([](Operation *) { return Scalar(); });
+}
+
+} // namespace kiln

@@ -1,0 +1,140 @@
+#include "kiln/Math.h"
+
+#include <cmath>
+
+namespace kiln {
+
+/// The first 1196 bits of 2 / pi, in hexadecimal.
+constexpr StringLiteral kTwoOverPi =
+    "a2f9836e4e441529fc2757d1f534ddc0db6295993c439041fe5163abdebbc561b7246e3a424"
+    "dd2e006492eea09d1921cfe1deb1cb129a73ee88235f52ebb4484e99c7026b45f7e413991d6"
+    "39835339f49c845f8bbdf9283b1ff897ffde05980fef2f118b5a0a6d1f6d367ecf27cb09b74"
+    "f463f669e5fea2d7527bac7ebe5f17b3d0739f78a5292ea6bfb5fb11f8d5d0856033046fc7";
+constexpr unsigned kTwoOverPiBits = 1196;
+
+static Scalar nearest(Scalar x) { return x.apply<math::RoundEvenOp>(); }
+static Scalar fma(Scalar x, Scalar y, Scalar addend) { return x.apply<math::FmaOp>(y, addend); }
+static Scalar bitsOf(Scalar x) { return x.bitcast(torch::int64Dtype(x.dtype().getContext())); }
+
+/// 2 ** n, for a whole n between -1022 and 1023.
+static Scalar powerOfTwo(Scalar n) {
+  // Adding 2 ** 52 leaves the number in the low bits.
+  Scalar biased = bitsOf(n + (0x1p52 + 1023));
+  return biased.apply<arith::ShLIOp>(biased.like(52)).bitcast(n.dtype());
+}
+
+/// exp(rest) * 2 ** n, where |rest| is at most log(2) / 2.
+static Scalar scaledExp(Scalar rest, Scalar n) {
+  Scalar half = (n * 0.5).apply<math::FloorOp>();
+  return polynomial(rest, 14, [](int k) { return 1 / std::tgamma(k + 1); }) * powerOfTwo(half) *
+         powerOfTwo(n - half);
+}
+
+static Scalar clamped(Scalar x, double limit) { return min(max(x, x.like(-limit)), x.like(limit)); }
+
+// log(2) in two parts. The first times any exponent is exact.
+constexpr double kLn2High = 0x1.62e42feep-1, kLn2Low = 0x1.a39ef35793c76p-33;
+
+static Scalar exp(Scalar x) {
+  x = clamped(x, 800);
+  Scalar n = nearest(x * std::numbers::log2e);
+  return scaledExp(x - n * kLn2High - n * kLn2Low, n);
+}
+
+static Scalar exp2(Scalar x) {
+  x = clamped(x, 1100);
+  return scaledExp((x - nearest(x)) * std::numbers::ln2, nearest(x));
+}
+
+/// `combine(n, log(m))`, where x = m * 2 ** n and m is near 1.
+static Scalar logarithm(Scalar x, function_ref<Scalar(Scalar, Scalar)> combine) {
+  Scalar isTiny = x < 0x1p-1000, normal = isTiny.select(x * 0x1p100, x);
+  Scalar bits = bitsOf(normal), fromOne = bits - bitsOf(x.like(1 / std::numbers::sqrt2));
+  Scalar n = fromOne.apply<arith::ShRSIOp>(bits.like(52));
+  Scalar m = (bits - n.apply<arith::ShLIOp>(bits.like(52))).bitcast(x.dtype()),
+         s = (m - 1) / (m + 1);
+  Scalar result = combine(n.to(x.dtype()) - isTiny.select(x.like(100), x.like(0)),
+                          s * polynomial(s * s, 12, [](int k) { return 2.0 / (2 * k + 1); }));
+  result = (x < kInfinity).select(result, x);
+  return (x < 0).select(x.like(kNaN), equal(x, 0).select(x.like(-kInfinity), result));
+}
+
+static Scalar log(Scalar x) {
+  return logarithm(x, [](Scalar n, Scalar rest) { return n * kLn2High + (n * kLn2Low + rest); });
+}
+
+static Scalar log2(Scalar x) {
+  return logarithm(x, [](Scalar n, Scalar rest) { return n + rest * std::numbers::log2e; });
+}
+
+static Scalar erf(Scalar x) {
+  // All terms of this series are positive, so none cancel.
+  Scalar a = min(magnitude(x), x.like(6)), square = a * a, sum = a.like(1);
+  for (int n = 110; n > 0; --n)
+    sum = sum * square * (2.0 / (2 * n + 1)) + 1;
+  return withSignOf(min(a * sum * exp(-square) * (2 * std::numbers::inv_sqrtpi), a.like(1)), x);
+}
+
+static Scalar modulo4(Scalar x) { return x - nearest(x * 0.25) * 4; }
+
+/// x * 2 / pi modulo 4, for huge x: each piece of 2 / pi gives an exact product in two parts.
+static Scalar quarterTurns(Scalar x, int exponentBits) {
+  APInt digits(kTwoOverPiBits, kTwoOverPi, 16);
+  // The scaling keeps the last pieces from underflowing.
+  Scalar scaled = x * 0x1p-200, sum = x.like(0);
+  for (int done = 52; done < exponentBits + 112; done += 52) {
+    auto bits = static_cast<double>(digits.extractBitsAsZExtValue(52, kTwoOverPiBits - done));
+    Scalar piece = x.like(std::ldexp(bits, 200 - done)), high = scaled * piece;
+    sum = modulo4(sum + modulo4(high) + modulo4(fma(scaled, piece, -high)));
+  }
+  return sum;
+}
+
+/// sin(x + quarters * pi / 2).
+static Scalar sine(Scalar x, double quarters, int exponentBits) {
+  Scalar n = nearest(x * (2 / std::numbers::pi)), rest = x;
+  for (double part : {0x1.921fb54442d18p+0, 0x1.1a62633145c07p-54, -0x1.f1976b7ed8fbcp-110})
+    rest = fma(n, x.like(-part), rest);
+  Scalar isHuge = magnitude(x) > 0x1p40, turns = quarterTurns(x, exponentBits);
+  rest = isHuge.select((turns - nearest(turns)) * (std::numbers::pi / 2), rest);
+  Scalar quadrant = isHuge.select(nearest(turns), n) + quarters;
+  quadrant = quadrant - (quadrant * 0.25).apply<math::FloorOp>() * 4;
+
+  auto series = [&](int first) {
+    return polynomial(rest * rest, 9,
+                      [&](int k) { return (k % 2 ? -1 : 1) / std::tgamma(2 * k + first + 1); });
+  };
+  Scalar result = (equal(quadrant, 1) | equal(quadrant, 3)).select(series(0), rest * series(1));
+  result = (quadrant > 1).select(-result, result);
+  return quarters == 0 ? equal(x, 0).select(x, result) : result;
+}
+
+/// Each step removes a multiple of the divisor exactly, and 50 bits of the quotient with it.
+static Scalar remainder(Scalar x, Scalar y) {
+  Scalar rest = magnitude(x), divisor = magnitude(y);
+  for (int step = 0; step < 42; ++step) {
+    Scalar excess = bitsOf(rest).apply<arith::ShRSIOp>(bitsOf(rest).like(52)) -
+                    bitsOf(divisor).apply<arith::ShRSIOp>(bitsOf(rest).like(52)) - 50;
+    Scalar multiple = (bitsOf(divisor) + max(excess, excess.like(0)) * 0x1p52).bitcast(x.dtype());
+    Scalar left = fma(-(rest / multiple).apply<math::FloorOp>(), multiple, rest);
+    rest = (rest < divisor).select(rest, (left < 0).select(left + multiple, left));
+  }
+  return withSignOf(rest, x);
+}
+
+Scalar float64Math(Operation *op, Scalar x, Scalar y, int exponentBits) {
+  return TypeSwitch<Operation *, Scalar>(op)
+      .Case([&](math::ExpOp) { return exp(x); })
+      .Case([&](math::Exp2Op) { return exp2(x); })
+      .Case([&](math::LogOp) { return log(x); })
+      .Case([&](math::Log2Op) { return log2(x); })
+      .Case([&](math::Log10Op) { return log(x) / x.like(std::numbers::ln10); })
+      .Case([&](math::PowFOp) { return signedPower(x, y, exp2(y * log2(magnitude(x)))); })
+      .Case([&](math::ErfOp) { return erf(x); })
+      .Case([&](math::SinOp) { return sine(x, 0, exponentBits); })
+      .Case([&](math::CosOp) { return sine(x, 1, exponentBits); })
+      .Case([&](arith::RemFOp) { return remainder(x, y); })
+      .Default([](Operation *) { return Scalar(); });
+}
+
+} // namespace kiln

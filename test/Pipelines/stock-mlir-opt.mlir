@@ -1,0 +1,10 @@
+// REQUIRES: stock-mlir-opt
+// The output of every family is accepted by an mlir-opt that knows nothing of torch.
+// RUN: %to-linalg %S/../Conversion/TorchToLinalg/elementwise.mlir | %stock-mlir-opt -o /dev/null
+// RUN: %to-linalg %S/../Conversion/TorchToLinalg/layout.mlir | %stock-mlir-opt -o /dev/null
+// RUN: %to-linalg %S/../Conversion/TorchToLinalg/indexing.mlir | %stock-mlir-opt -o /dev/null
+// RUN: %to-linalg %S/../Conversion/TorchToLinalg/reduction.mlir | %stock-mlir-opt -o /dev/null
+// RUN: %to-linalg %S/../Conversion/TorchToLinalg/matmul.mlir | %stock-mlir-opt -o /dev/null
+// RUN: %to-linalg %S/../Conversion/TorchToLinalg/convolution.mlir | %stock-mlir-opt -o /dev/null
+// RUN: %to-linalg %S/../Conversion/TorchToLinalg/normalization.mlir | %stock-mlir-opt -o /dev/null
+// RUN: %to-linalg %S/../Conversion/TorchToLinalg/control-flow.mlir | %stock-mlir-opt -o /dev/null

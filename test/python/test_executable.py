@@ -1,0 +1,143 @@
+"""What happens at a call."""
+
+import gc
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import torch_kiln
+from e2e_testing.framework import assert_matches
+from torch_kiln import ArgumentError, ExecutionError
+from torch_kiln._runtime.iree_module import borrow
+
+
+@pytest.fixture(scope="module")
+def affine():
+    return torch_kiln.compile(lambda image, shift: image * 2 + shift, (torch.ones(4, 6), torch.ones(6)))
+
+
+@pytest.mark.parametrize(
+    "image",
+    [
+        torch.randn(6, 4).T,
+        torch.randn(4, 12)[:, ::2],
+        torch.randn(25)[1:].view(4, 6),
+        torch.randn(6).expand(4, 6),
+        torch.randn(4, 6, requires_grad=True),
+        torch.randn(4, 6)._neg_view(),
+    ],
+    ids=["transposed", "strided", "misaligned", "broadcast", "requires_grad", "negated"],
+)
+def test_any_layout_of_input(affine, image):
+    assert_matches(affine(image, torch.ones(6)), image * 2 + 1)
+
+
+def test_aligned_inputs_are_not_copied():
+    tensor = torch.zeros(16)
+    view = borrow(tensor)
+    tensor.fill_(7)
+    assert view.map().asarray([16], tensor.numpy().dtype).tolist() == [7] * 16
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        (
+            (torch.ones(4, 6).double(), torch.ones(6)),
+            "'image' must have dtype torch.float32, not torch.float64",
+        ),
+        ((torch.ones(4, 6), torch.ones(5)), r"'shift' must have shape \[6\], not \[5\]"),
+        ((torch.ones(24), torch.ones(6)), r"'image' must have shape \[4, 6\], not \[24\]"),
+        ((torch.ones(4, 6), 1.0), "'shift' must be a tensor"),
+        ((torch.ones(4, 6),), "missing a required argument: 'shift'"),
+        (
+            (torch.ones(4, 6), [torch.ones(6)]),
+            r"compiled for the arguments: image, shift; but got: image, shift\[0\]",
+        ),
+        ((torch.ones(4, 6, device="meta"), torch.ones(6)), "'image' is a .* on meta"),
+        ((torch.ones(4, 6).to_sparse(), torch.ones(6)), "'image' is a torch.sparse_coo tensor"),
+    ],
+)
+def test_wrong_arguments_are_named(affine, args, message):
+    with pytest.raises(ArgumentError, match=message):
+        affine(*args)
+
+
+def test_results_own_their_memory():
+    weight, x = torch.arange(3.0), torch.ones(3)
+    compiled = torch_kiln.compile(lambda x: (x.clone(), weight.clone(), x + 1, x + 1), (x,))
+    first = compiled(x)
+    for result in compiled(x):
+        result.fill_(-1)
+    assert_matches(compiled(x), first)
+    del compiled
+    gc.collect()
+    assert_matches(first, (torch.ones(3), torch.arange(3.0), torch.full((3,), 2.0), torch.full((3,), 2.0)))
+
+
+@pytest.mark.parametrize(
+    ("model", "bad"),
+    [
+        (lambda x, i: F.embedding(i, x), [4, -1]),
+        (lambda x, i: x.gather(0, i[:, None]), [4, -1]),
+        (lambda x, i: x.index_select(0, i), [2**40, -1]),
+        (lambda x, i: x[i], [4, -5]),
+        (lambda x, i: torch.cond(x.sum() < 1e9, lambda: x[i], lambda: x[i] + 1), [4]),
+    ],
+    ids=["embedding", "gather", "index_select", "index", "inside_cond"],
+)
+def test_an_index_out_of_range_raises(model, bad):
+    x, good = torch.randn(4, 2), torch.tensor([0, 3])
+    compiled = torch_kiln.compile(model, (x, good))
+    for index in bad:
+        with pytest.raises(ExecutionError, match="index out of range") as raised:
+            compiled(x, torch.tensor([0, index]))
+        assert isinstance(raised.value, IndexError)
+    assert_matches(compiled(x, good), model(x, good))
+
+
+def test_each_check_gives_its_own_message_and_leaves_inputs_unchanged():
+    def model(x, i, divisor):
+        return x.add_(1)[i] // divisor
+
+    x, zero, one = torch.arange(3), torch.tensor([0]), torch.tensor([1])
+    compiled = torch_kiln.compile(model, (x, zero, one))
+    with pytest.raises(ExecutionError, match="division by zero"):
+        compiled(x, one, zero)
+    with pytest.raises(ExecutionError, match="out of range"):
+        compiled(x, one * 9, zero)
+    assert x.tolist() == [0, 1, 2]
+
+
+def test_a_mutated_input_must_not_alias_another():
+    x = torch.ones(4)
+    with pytest.raises(ArgumentError, match="shares memory"):
+        torch_kiln.compile(lambda a, b: a.add_(1) + b, (x, x))(x, x)
+
+
+def test_threads_share_an_executable(affine):
+    images = torch.randn(64, 4, 6)
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(lambda image: affine(image, torch.ones(6)), images))
+    assert_matches(torch.stack(results), images * 2 + 1)
+
+
+def test_random_ops_follow_the_seed_and_their_distributions():
+    def model(x):
+        return torch.rand_like(x), torch.rand(x.shape), torch.randn_like(x), F.dropout(x, 0.25)
+
+    x = torch.ones(200_000)
+    compiled = torch_kiln.compile(model, (x,))
+    torch.manual_seed(1)
+    uniform, second, normal, dropped = first = compiled(x)
+    assert not torch.equal(compiled(x)[0], uniform)
+    torch.manual_seed(1)
+    assert_matches(compiled(x), first)
+
+    assert uniform.min() >= 0 and uniform.max() < 1
+    assert torch.allclose(uniform.histc(10, 0, 1) / len(x), torch.tensor(0.1), atol=0.004)
+    assert torch.corrcoef(torch.stack([uniform, second, uniform.roll(1)]))[0, 1:].abs().max() < 0.01
+    assert abs(normal.mean()) < 0.01 and abs(normal.std() - 1) < 0.01 and abs((normal**4).mean() - 3) < 0.1
+    assert abs((dropped == 0).float().mean() - 0.25) < 0.005 and abs(dropped.mean() - 1) < 0.01

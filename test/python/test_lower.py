@@ -1,0 +1,128 @@
+"""The modules that `lower` returns, and its report when it cannot."""
+
+import io
+import subprocess
+
+import iree.compiler
+import iree.runtime
+import pytest
+import torch
+from torch import nn
+from torch_mlir import ir
+
+import torch_kiln
+from e2e_testing.framework import assert_matches, randomized
+from torch_kiln import ArgumentError, LoweringError, _native
+
+
+class Masked(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.norm, self.head = nn.Embedding(9, 4), nn.LayerNorm(4), nn.Linear(4, 9)
+        self.head.weight = self.embed.weight
+        self.register_buffer('mask "é"', torch.arange(9) % 3 == 0, persistent=False)
+
+    def forward(self, ids):
+        return self.head(self.norm(self.embed(ids))).masked_fill(getattr(self, 'mask "é"'), -9).softmax(-1)
+
+
+IDS = torch.tensor([[1, 8, 3]])
+
+
+def run_with_plain_iree(text, *inputs):
+    flatbuffer = iree.compiler.compile_str(
+        text, input_type="none", target_backends=["llvm-cpu"], extra_args=["--iree-llvmcpu-target-cpu=host"]
+    )
+    module = iree.runtime.load_vm_flatbuffer(flatbuffer, driver="local-sync")
+    return torch.tensor(module.forward(*(x.numpy() for x in inputs)).to_host())
+
+
+def test_linalg_is_self_contained_and_portable():
+    model = randomized(Masked())
+    module, expected = torch_kiln.lower(model, (IDS,), output_type="linalg"), model(IDS)
+    model.embed.weight.data.zero_()
+    assert isinstance(module, ir.Module) and module.operation.verify()
+    dialects = set()
+    module.operation.walk(lambda op: dialects.add(op.name.partition(".")[0]) or ir.WalkResult.ADVANCE)
+    assert dialects <= {"builtin", "func", "arith", "math", "tensor", "linalg", "cf", "scf"}
+    assert_matches(run_with_plain_iree(module.operation.get_asm(), IDS), expected)
+    module.operation.write_bytecode(stream := io.BytesIO())
+    assert stream.getvalue().startswith(b"ML\xefR")
+
+
+@pytest.mark.parametrize("output_type", ["torch", "raw"])
+def test_kiln_opt_lowers_the_torch_text(output_type):
+    model = randomized(Masked())
+    text = str(torch_kiln.lower(model, (IDS,), output_type=output_type))
+    assert ("torch.aten.native_layer_norm" in text) == (output_type == "raw")
+    command = ["--torch-backend-to-linalg-on-tensors-backend-pipeline", "--mlir-print-op-generic"]
+    lowered = subprocess.run(
+        [_native.executable(), *command], input=text, text=True, capture_output=True, check=True
+    )
+    assert_matches(run_with_plain_iree(lowered.stdout, IDS), model(IDS))
+
+
+def test_external_weights_are_named_arguments_and_tied_ones_appear_once():
+    function = torch_kiln.lower(Masked(), (IDS,), external_weights=True).body.operations[0]
+    names = [attributes["kiln.weight"].value for attributes in list(function.arg_attrs)[1:]]
+    assert sorted(names) == ["embed.weight", "head.bias", 'mask "é"', "norm.bias", "norm.weight"]
+
+
+def first_bad(x):
+    return torch.special.bessel_j0(x + 1)
+
+
+def test_one_report_lists_every_op_with_its_line():
+    second_bad = lambda x: torch.linalg.matrix_exp(x)  # noqa: E731
+    with pytest.raises(LoweringError) as raised:
+        torch_kiln.compile(lambda x: second_bad(first_bad(x)).relu().sum(0), (torch.ones(2, 2),))
+    assert str(raised.value).splitlines() == [
+        "cannot lower 2 operations:",
+        "- aten.special_bessel_j0(vtensor<[2,2],f32>) -> (vtensor<[2,2],f32>): this operator has no lowering",
+        f"    at {__file__}:{first_bad.__code__.co_firstlineno + 1}",
+        "      return torch.special.bessel_j0(x + 1)",
+        "- aten.linalg_matrix_exp(vtensor<[2,2],f32>) -> (vtensor<[2,2],f32>): this operator has no lowering",
+        f"    at {__file__}:{second_bad.__code__.co_firstlineno}",
+        "      second_bad = lambda x: torch.linalg.matrix_exp(x)  # noqa: E731",
+    ]
+
+
+class Bad(nn.Module):
+    def forward(self, x):
+        return torch.special.bessel_j0(x)
+
+
+@pytest.mark.parametrize(
+    "wrap", [torch.jit.script, lambda model: torch.export.export(model, (torch.ones(2),))]
+)
+def test_lines_are_found_through_scripts_and_exports(wrap):
+    with pytest.raises(LoweringError, match=f"test_lower.py:{Bad.forward.__code__.co_firstlineno + 1}\n"):
+        torch_kiln.lower(wrap(Bad()), (torch.ones(2),), output_type="linalg")
+
+
+def test_a_file_name_stays_text():
+    path = 'dir with: "quotes" é/model\\1.py'
+    with pytest.raises(LoweringError) as raised:
+        torch_kiln.compile(
+            eval(compile("lambda x: torch.special.bessel_j0(x)", path, "eval")), (torch.ones(2),)
+        )
+    assert f"at {path}:1" in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        (lambda x: x.add_(1), "changes an input or a buffer in place"),
+        (lambda x: x + torch.rand(2), r"aten.rand\("),
+        (lambda x: x[x > 0], "a mask gives a size that depends on data"),
+        (lambda x: x.to(torch.complex64) * 2, "complex<f32>, which is not supported"),
+    ],
+)
+def test_what_the_plain_signature_cannot_do_is_refused(model, message):
+    with pytest.raises(LoweringError, match=message):
+        torch_kiln.lower(model, (torch.ones(2),), output_type="linalg")
+
+
+def test_lower_needs_examples():
+    with pytest.raises(ArgumentError, match="needs example arguments"):
+        torch_kiln.lower(torch.relu)

@@ -1,0 +1,176 @@
+"""The kinds of model, argument and result that `compile` takes."""
+
+import collections
+import dataclasses
+
+import pytest
+import torch
+import transformers
+from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
+
+import torch_kiln
+from e2e_testing.framework import assert_matches, randomized
+from torch_kiln import ArgumentError, CaptureError
+
+
+def small_cnn():
+    layers = [
+        nn.Conv2d(2, 4, 3),
+        nn.BatchNorm2d(4),
+        nn.ReLU(),
+        nn.AdaptiveAvgPool2d(1),
+        nn.Flatten(),
+        nn.Linear(4, 3),
+    ]
+    return randomized(nn.Sequential(*layers))
+
+
+def without_overloads(graph):
+    for node in graph.graph.nodes:
+        if isinstance(node.target, torch._ops.OpOverload):
+            node.target = node.target.overloadpacket
+    graph.recompile()
+    return graph
+
+
+FORMS = {
+    "module": lambda model, x: model,
+    "function": lambda model, x: lambda image: model(image),
+    "method": lambda model, x: model.forward,
+    "make_fx": lambda model, x: make_fx(model)(x),
+    "make_fx_without_overloads": lambda model, x: without_overloads(make_fx(model)(x)),
+    "symbolic_trace": lambda model, x: torch.fx.symbolic_trace(model),
+    "script": lambda model, x: torch.jit.script(model),
+    "trace": lambda model, x: torch.jit.trace(model, x),
+    "export": lambda model, x: torch.export.export(model, (x,)),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_each_form_of_model(form):
+    model, example, x = small_cnn(), torch.randn(2, 2, 6, 6), torch.randn(2, 2, 6, 6)
+    assert_matches(torch_kiln.compile(FORMS[form](model, example), (example,))(x), model(x))
+
+
+def test_keyword_nested_and_none_arguments():
+    def model(batch, mask=None, *rest, scale, **extra):
+        return {"sum": batch["a"] + batch["b"][1] * scale, "rest": [rest[0] - extra["z"], mask]}
+
+    def arguments():
+        batch = {"a": torch.randn(3), "b": (None, torch.randn(3))}
+        return (batch, None, torch.randn(2)), {"scale": 2.5, "z": torch.randn(2)}
+
+    args, kwargs = arguments()
+    assert_matches(torch_kiln.compile(model, *arguments())(*args, **kwargs), model(*args, **kwargs))
+
+
+def test_an_argument_may_be_passed_either_way():
+    x, y = torch.randn(3), torch.randn(3)
+    assert_matches(torch_kiln.compile(lambda a, b: a - b, (x, x))(b=x, a=y), y - x)
+
+
+@dataclasses.dataclass
+class Report:
+    loss: torch.Tensor
+    count: int
+
+
+Pair = collections.namedtuple("Pair", ["first", "second"])
+
+
+def test_results_keep_their_classes():
+    compiled = torch_kiln.compile(lambda x: Pair(Report(x.sum(), len(x)), x.max(0)), (torch.ones(3),))
+    report, best = result = compiled(torch.tensor([1.0, 5.0, 2.0]))
+    assert isinstance(result, Pair) and report == Report(torch.tensor(8.0), 3)
+    assert (best.values, best.indices) == (5, 1)
+
+
+def test_hugging_face_output_with_a_cache_and_tied_weights():
+    config = transformers.GPT2Config(
+        n_layer=2, n_head=2, n_embd=16, vocab_size=50, bos_token_id=0, eos_token_id=0
+    )
+    model = transformers.GPT2LMHeadModel(config).eval()
+    inputs = {
+        "input_ids": torch.randint(50, (2, 5)),
+        "attention_mask": torch.tensor([[1] * 5, [1, 1, 1, 0, 0]]),
+    }
+    result, expected = torch_kiln.compile(model, kwargs=inputs)(**inputs), model(**inputs)
+    assert type(result) is type(expected) and list(result) == list(expected)
+    assert_matches(result.logits, expected.logits)
+    assert_matches(result.past_key_values.layers[1].keys, expected.past_key_values.layers[1].keys)
+
+
+class Stateful(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("table", torch.randn(3), persistent=False)
+        self.register_buffer("calls", torch.zeros((), dtype=torch.int64))
+        self.register_buffer("previous", torch.zeros(3))
+        self.plain = torch.tensor([True, False, True])
+
+    def forward(self, x):
+        self.calls += 1
+        result = x * self.table.data * self.plain + self.previous * self.calls
+        self.previous = x * 2
+        self.last_result = result
+        return result
+
+
+def test_buffers_are_read_and_written_back():
+    model, reference = Stateful(), Stateful()
+    reference.table = model.table
+    compiled = torch_kiln.compile(model, (torch.randn(3),))
+    assert model.calls == 0 and not hasattr(model, "last_result")
+    for x in torch.randn(3, 3):
+        assert_matches(compiled(x), reference(x))
+    assert_matches(model.state_dict(), reference.state_dict())
+
+
+def test_batch_norm_in_training_mode_updates_its_statistics():
+    model, reference, x = nn.BatchNorm1d(3), nn.BatchNorm1d(3), torch.randn(5, 3)
+    assert_matches(torch_kiln.compile(model, (x,))(x), reference(x))
+    assert_matches(model.state_dict(), reference.state_dict())
+
+
+def test_weights_are_read_when_compiling():
+    model, x = nn.Sequential(nn.Linear(3, 4), nn.LayerNorm(4)), torch.randn(2, 3)
+    compiled, expected = torch_kiln.compile(model, (x,)), model(x)
+    for parameter in model.parameters():
+        parameter.data.normal_()
+    assert_matches(compiled(x), expected)
+
+
+@pytest.mark.parametrize(("example", "changed"), [(2, 3), (2, 2.0), (1, True), (0.0, -0.0), ([1, 2], [1, 3])])
+def test_a_changed_constant_is_refused_or_recompiled(example, changed):
+    def model(x, constant):
+        return 1 / (x * torch.tensor(constant))
+
+    x = torch.ones(2)
+    with pytest.raises(ArgumentError, match=r"argument 'constant.*was compiled as the constant"):
+        torch_kiln.compile(model, (x, example))(x, changed)
+    lazy = torch_kiln.compile(model)
+    for constant in (example, changed):
+        assert_matches(lazy(x, constant), model(x, constant))
+
+
+def test_without_examples_each_new_shape_compiles_once():
+    traces = []
+    lazy = torch_kiln.compile(lambda x: traces.append(x.shape) or x + 1)
+    for size in (2, 3, 2, 3):
+        assert_matches(lazy(torch.zeros(size)), torch.ones(size))
+    assert traces == [(2,), (3,)]
+
+
+def test_what_cannot_be_guarded_is_refused():
+    with pytest.raises(ArgumentError, match="argument 'report' is a Report"):
+        torch_kiln.compile(lambda report: report.loss, (Report(torch.ones(1), 1),))
+    with pytest.raises(ArgumentError, match="must be a module or a function"):
+        torch_kiln.compile("resnet50")
+    with pytest.raises(ArgumentError, match="no backend 'tpu'"):
+        torch_kiln.compile(torch.relu, backend="tpu")
+
+
+def test_branching_on_a_value_is_refused():
+    with pytest.raises(CaptureError, match=r"test_models_and_arguments.py:\d+.*torch.cond"):
+        torch_kiln.compile(lambda x: x if x.sum() > 0 else -x, (torch.ones(2),))
