@@ -28,11 +28,12 @@ func.func @dynamic_view_needs_no_check(%x: !torch.vtensor<[?,12],f32>) -> !torch
 // CHECK: linalg.transpose {{.*}} permutation = [1, 0]
 // CHECK: tensor.extract_slice {{.*}}[1, 0] [2, 4] [2, 1]
 func.func @permute_and_slice(%x: !torch.vtensor<[4,6],f32>) -> !torch.vtensor<[2,4],f32> {
+  %int0 = torch.constant.int 0
   %int1 = torch.constant.int 1
   %int-1 = torch.constant.int -1
   %int2 = torch.constant.int 2
   %0 = torch.aten.t %x : !torch.vtensor<[4,6],f32> -> !torch.vtensor<[6,4],f32>
-  %1 = torch.aten.slice.Tensor %0, %0, %int1, %int-1, %int2 : !torch.vtensor<[6,4],f32>, !torch.vtensor<[6,4],f32>, !torch.int, !torch.int, !torch.int -> !torch.vtensor<[2,4],f32>
+  %1 = torch.aten.slice.Tensor %0, %int0, %int1, %int-1, %int2 : !torch.vtensor<[6,4],f32>, !torch.int, !torch.int, !torch.int, !torch.int -> !torch.vtensor<[2,4],f32>
   return %1 : !torch.vtensor<[2,4],f32>
 }
 
