@@ -18,7 +18,7 @@ func.func @operands(%x: !torch.vtensor<[2,3],f32>, %n: !torch.int, %flag: !torch
   // expected-error @below {{'size' must be a list of known length}}
   %3 = torch.aten.view %x, %list : !torch.vtensor<[2,3],f32>, !torch.list<int> -> !torch.vtensor<[?],f32>
   // expected-error @below {{'dim' is out of range: a tensor of rank 2 has no dimension 2}}
-  %4 = torch.aten.slice.Tensor %x, %int2, %int0, %int1, %int1 : !torch.vtensor<[2,3],f32>, !torch.int, !torch.int, !torch.int, !torch.int -> !torch.vtensor<[2,3],f32>
+  %4 = torch.aten.slice.Tensor %x, %int2, %int0, %int1, %int1 : !torch.vtensor<[2,3],f32>, !torch.int, !torch.int, !torch.int, !torch.int -> !torch.vtensor<[2,1],f32>
   // expected-error @below {{'dim' names dimension 1 twice}}
   %5 = torch.aten.amax %x, %list_1_-1, %false : !torch.vtensor<[2,3],f32>, !torch.list<int>, !torch.bool -> !torch.vtensor<[2],f32>
   // expected-error @below {{'self' must have a known rank and dtype}}
@@ -196,23 +196,23 @@ func.func @windows(%x: !torch.vtensor<[1,4,5],f32>, %filter: !torch.vtensor<[6,4
   %list_1 = torch.prim.ListConstruct %int1 : (!torch.int) -> !torch.list<int>
   %int0 = torch.constant.int 0
   %list_0 = torch.prim.ListConstruct %int0 : (!torch.int) -> !torch.list<int>
+  %false = torch.constant.bool false
   %int2 = torch.constant.int 2
   %list_ = torch.prim.ListConstruct  : () -> !torch.list<int>
-  %false = torch.constant.bool false
   %int7 = torch.constant.int 7
   %list_7 = torch.prim.ListConstruct %int7 : (!torch.int) -> !torch.list<int>
   %true = torch.constant.bool true
   %list_1_1 = torch.prim.ListConstruct %int1, %int1 : (!torch.int, !torch.int) -> !torch.list<int>
   // expected-error @below {{both of rank 3, 4 or 5}}
-  %0 = torch.aten.conv1d %x, %vector, %none, %list_1, %list_0, %list_1, %int1 : !torch.vtensor<[1,4,5],f32>, !torch.vtensor<[3],f32>, !torch.none, !torch.list<int>, !torch.list<int>, !torch.list<int>, !torch.int -> !torch.vtensor<[1,6,3],f32>
+  %0 = torch.aten.convolution %x, %vector, %none, %list_1, %list_0, %list_1, %false, %list_0, %int1 : !torch.vtensor<[1,4,5],f32>, !torch.vtensor<[3],f32>, !torch.none, !torch.list<int>, !torch.list<int>, !torch.list<int>, !torch.bool, !torch.list<int>, !torch.int -> !torch.vtensor<[1,6,3],f32>
   // expected-error @below {{its strides, paddings or dilations are not valid}}
-  %1 = torch.aten.conv1d %x, %filter, %none, %list_0, %list_0, %list_1, %int1 : !torch.vtensor<[1,4,5],f32>, !torch.vtensor<[6,4,3],f32>, !torch.none, !torch.list<int>, !torch.list<int>, !torch.list<int>, !torch.int -> !torch.vtensor<[1,6,3],f32>
+  %1 = torch.aten.convolution %x, %filter, %none, %list_0, %list_0, %list_1, %false, %list_0, %int1 : !torch.vtensor<[1,4,5],f32>, !torch.vtensor<[6,4,3],f32>, !torch.none, !torch.list<int>, !torch.list<int>, !torch.list<int>, !torch.bool, !torch.list<int>, !torch.int -> !torch.vtensor<[1,6,3],f32>
   // expected-error @below {{input [1, 4, 5] and weight [6, 4, 3] do not fit 2 groups}}
-  %2 = torch.aten.conv1d %x, %filter, %none, %list_1, %list_0, %list_1, %int2 : !torch.vtensor<[1,4,5],f32>, !torch.vtensor<[6,4,3],f32>, !torch.none, !torch.list<int>, !torch.list<int>, !torch.list<int>, !torch.int -> !torch.vtensor<[1,6,3],f32>
+  %2 = torch.aten.convolution %x, %filter, %none, %list_1, %list_0, %list_1, %false, %list_0, %int2 : !torch.vtensor<[1,4,5],f32>, !torch.vtensor<[6,4,3],f32>, !torch.none, !torch.list<int>, !torch.list<int>, !torch.list<int>, !torch.bool, !torch.list<int>, !torch.int -> !torch.vtensor<[1,6,3],f32>
   // expected-error @below {{the window is larger than the padded input}}
-  %3 = torch.aten.conv1d %x, %long, %none, %list_1, %list_0, %list_1, %int1 : !torch.vtensor<[1,4,5],f32>, !torch.vtensor<[6,4,9],f32>, !torch.none, !torch.list<int>, !torch.list<int>, !torch.list<int>, !torch.int -> !torch.vtensor<[1,6,?],f32>
+  %3 = torch.aten.convolution %x, %long, %none, %list_1, %list_0, %list_1, %false, %list_0, %int1 : !torch.vtensor<[1,4,5],f32>, !torch.vtensor<[6,4,9],f32>, !torch.none, !torch.list<int>, !torch.list<int>, !torch.list<int>, !torch.bool, !torch.list<int>, !torch.int -> !torch.vtensor<[1,6,?],f32>
   // expected-error @below {{'bias' must have one element for each output channel}}
-  %4 = torch.aten.conv1d %x, %filter, %vector, %list_1, %list_0, %list_1, %int1 : !torch.vtensor<[1,4,5],f32>, !torch.vtensor<[6,4,3],f32>, !torch.vtensor<[3],f32>, !torch.list<int>, !torch.list<int>, !torch.list<int>, !torch.int -> !torch.vtensor<[1,6,3],f32>
+  %4 = torch.aten.convolution %x, %filter, %vector, %list_1, %list_0, %list_1, %false, %list_0, %int1 : !torch.vtensor<[1,4,5],f32>, !torch.vtensor<[6,4,3],f32>, !torch.vtensor<[3],f32>, !torch.list<int>, !torch.list<int>, !torch.list<int>, !torch.bool, !torch.list<int>, !torch.int -> !torch.vtensor<[1,6,3],f32>
   // expected-error @below {{the input must have rank 3 or 4}}
   %5 = torch.aten.max_pool2d %vector, %list_1, %list_, %list_0, %list_1, %false : !torch.vtensor<[3],f32>, !torch.list<int>, !torch.list<int>, !torch.list<int>, !torch.list<int>, !torch.bool -> !torch.vtensor<[3],f32>
   // expected-error @below {{its window, strides or paddings are not valid}}
