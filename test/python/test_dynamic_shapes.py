@@ -112,3 +112,32 @@ def test_a_size_that_tracing_fixes_is_refused_with_its_line():
 def test_a_wrong_declaration_is_refused(declared):
     with pytest.raises(ArgumentError, match="dynamic_shapes"):
         torch_kiln.lower(lambda x: x, (torch.ones(4),), dynamic_shapes=declared)
+
+
+@pytest.mark.parametrize(
+    "model",
+    [lambda x: x[1:] + 1, lambda x: x.chunk(2), lambda x: x.split(2)],
+    ids=["empty", "chunk", "split"],
+)
+def test_pieces_of_a_dynamic_size(model):
+    compiled = torch_kiln.compile(model, (torch.ones(4),), dynamic_shapes=(BATCH,))
+    for x in map(torch.randn, (3, 1, 7)):
+        assert_matches(compiled(x), model(x))
+
+
+def test_an_example_that_broadcasts_a_declared_size():
+    x, y = torch.randn(1), torch.randn(3)
+    with pytest.raises(CaptureError, match="size 0 of 'a' was declared dynamic, but tracing fixed it to 1"):
+        torch_kiln.compile(lambda a, b: a + b, (x, y), dynamic_shapes=([Dim("a")], [Dim("b")]))
+    compiled = torch_kiln.compile(lambda a, b: a + b, (x, y), dynamic_shapes=([Dim.AUTO], [Dim.AUTO]))
+    assert_matches((compiled(x, y), compiled(y, y)), (x + y, y + y))
+
+
+def test_traced_arithmetic_on_a_size():
+    def model(x):
+        length = x.size(0)
+        length += 1
+        return torch.ones(length % 4 + 1) + x.sum()
+
+    traced, x = torch.jit.trace(model, torch.ones(3)), torch.randn(5)
+    assert_matches(torch_kiln.compile(traced, (torch.ones(3),), dynamic_shapes=(BATCH,))(x), model(x))

@@ -84,9 +84,10 @@ def test_results_own_their_memory():
         (lambda x, i: x.gather(0, i[:, None]), [4, -1]),
         (lambda x, i: x.index_select(0, i), [2**40, -1]),
         (lambda x, i: x[i], [4, -5]),
+        (lambda x, i: x[i[1]], [4, -5]),
         (lambda x, i: torch.cond(x.sum() < 1e9, lambda: x[i], lambda: x[i] + 1), [4]),
     ],
-    ids=["embedding", "gather", "index_select", "index", "inside_cond"],
+    ids=["embedding", "gather", "index_select", "index", "one_index", "inside_cond"],
 )
 def test_an_index_out_of_range_raises(model, bad):
     x, good = torch.randn(4, 2), torch.tensor([0, 3])
@@ -141,3 +142,31 @@ def test_random_ops_follow_the_seed_and_their_distributions():
     assert torch.corrcoef(torch.stack([uniform, second, uniform.roll(1)]))[0, 1:].abs().max() < 0.01
     assert abs(normal.mean()) < 0.01 and abs(normal.std() - 1) < 0.01 and abs((normal**4).mean() - 3) < 0.1
     assert abs((dropped == 0).float().mean() - 0.25) < 0.005 and abs(dropped.mean() - 1) < 0.01
+
+
+def test_autocast_applies_as_in_eager():
+    weight, x = torch.nn.Parameter(torch.randn(4, 4)), torch.randn(2, 4)
+
+    def model(x):
+        with torch.autocast("cpu", enabled=False):
+            exact = x @ weight
+        return exact, x @ weight
+
+    compiled = torch_kiln.compile(model, (x,))
+    with torch.autocast("cpu"):
+        assert_matches(compiled(x), model(x))
+    assert_matches(compiled(x), model(x))
+
+
+def test_the_default_dtype_applies_as_in_eager():
+    def model(i):
+        return i / 3, i > 0.99999999999
+
+    i = torch.arange(3)
+    compiled = torch_kiln.compile(model, (i,))
+    torch.set_default_dtype(torch.float64)
+    try:
+        assert_matches(compiled(i), model(i))
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert_matches(compiled(i), model(i))

@@ -1,15 +1,14 @@
 """Two traces: one of the model as it is, and one that makes that graph functional and decomposes it."""
 
-import threading
 import traceback
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.fx.experimental._config as shape_config
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, free_unbacked_symbols
+from torch.utils import _pytree as pytree
 
 from .._runtime.arguments import Arguments
 from .._runtime.interface import Interface, Output
@@ -18,13 +17,15 @@ from ..errors import CaptureError, KilnError
 from . import kept_ops, origins, torchscript
 from .decompositions import FIRST_TRACE, Table, decomposition_table
 from .dynamic_shapes import FakeInputs, formula
+from .history import require_no_history
 from .model import Model
+from .python_state import PythonState
 from .randomness import RandomSource
-from .weights import Weight, attributes_kept, lift_weights
+from .settings import tracing_settings
+from .value_reads import ValueReads
+from .weights import Weight, lift_weights
 
 aten = torch.ops.aten
-# make_fx patches classes for the whole process while it runs.
-_TRACING = threading.RLock()
 
 
 @dataclass(frozen=True)
@@ -61,19 +62,47 @@ def _as_tensor(result: Any) -> torch.Tensor:
     )
 
 
+def _require_returned(arguments: Mapping[str, Any], visible: Sequence[Any]) -> None:
+    """A call leaves the caller's lists and dicts alone, so a tensor that is only put there would be lost."""
+    known = set(map(id, visible))
+    for name, value in arguments.items():
+        if any(isinstance(x, torch.Tensor) and id(x) not in known for x in pytree.tree_leaves(value)):
+            raise CaptureError(f"the model stores a tensor in its argument '{name}'; return it as well")
+
+
 def _trace_model(
-    model: Model, arguments: Arguments, fakes: FakeInputs, inputs: list[torch.Tensor], pre_dispatch: bool
+    model: Model,
+    arguments: Arguments,
+    fakes: FakeInputs,
+    inputs: list[torch.Tensor],
+    reads: ValueReads,
+    pre_dispatch: bool,
 ) -> tuple[torch.fx.GraphModule, ResultTemplate]:
-    templates = []
+    templates, state = [], PythonState(model.function)
 
     def call(*tensors: torch.Tensor) -> list[torch.Tensor]:
         remaining = iter(tensors[:-1])
         bound = arguments.bound([next(remaining) if isinstance(x, torch.Tensor) else x for x in fakes.leaves])
-        with torchscript.interpreted(), attributes_kept(model.module), fakes.symbolic_indexing():
+        shapes = [x.shape for x in tensors]
+        with torchscript.interpreted(), fakes.symbolic_indexing(), reads.recorded():
             templates.append(ResultTemplate(model.function(*bound.args, **bound.kwargs)))
-        return [_as_tensor(result) for result in templates[0].computed]
+        state.trace_updates()
+        if shapes != [x.shape for x in tensors]:
+            raise CaptureError("the model changes the shape of an input in place")
+        _require_returned(bound.arguments, [*tensors, *templates[-1].computed])
+        return [_as_tensor(result) for result in templates[-1].computed]
 
-    return _trace(call, inputs, FIRST_TRACE, pre_dispatch), templates[0]
+    def trace_again() -> torch.fx.GraphModule:
+        with fakes.mode:
+            others = [torch.empty_like(x) for x in inputs]
+        return _trace(call, others, FIRST_TRACE, pre_dispatch)
+
+    try:
+        traced = _trace(call, inputs, FIRST_TRACE, pre_dispatch)
+        require_no_history(state, traced, trace_again)
+    finally:
+        state.restore()
+    return traced, templates[0]
 
 
 def _return_mutations(graph: torch.fx.Graph) -> list[torch.fx.Node]:
@@ -82,8 +111,6 @@ def _return_mutations(graph: torch.fx.Graph) -> list[torch.fx.Node]:
     results = list(output.args[0])  # type: ignore[arg-type]
     for write in list(graph.find_nodes(op="call_function", target=aten.copy_.default)):
         target, value = write.args[:2]
-        if target.meta["val"].shape != value.meta["val"].shape:
-            raise CaptureError("the model changes the shape of an input in place")
         mutated.append(target)
         results.append(value)
         write.replace_all_uses_with(value)
@@ -118,7 +145,7 @@ def _functionalize(
 
 def _order_inputs(
     graph: torch.fx.Graph, weights: list[Weight], mutated: list[torch.fx.Node]
-) -> tuple[list[torch.Tensor], list[Weight]]:
+) -> tuple[list[Weight], list[Weight]]:
     """Splits the weights into state, which moves before the seed, and those that stay fixed."""
     placeholders = list(graph.find_nodes(op="placeholder"))
     seed, *nodes = placeholders[len(placeholders) - len(weights) - 1 :]
@@ -126,13 +153,13 @@ def _order_inputs(
     for node, weight in zip(nodes, weights, strict=True):
         if node in mutated:
             seed.prepend(node)
-            state.append(weight.tensor)
+            state.append(weight)
         elif node.users:
             frozen.append((node, weight))
         else:
             graph.erase_node(node)
 
-    changing = {tensor.untyped_storage().data_ptr() for tensor in state}
+    changing = {weight.tensor.untyped_storage().data_ptr() for weight in state}
     for node, weight in frozen:
         if weight.tensor.untyped_storage().data_ptr() in changing:
             raise CaptureError(f"'{weight.name}' shares memory with a tensor that the model changes in place")
@@ -142,20 +169,23 @@ def _order_inputs(
 
 
 def _capture(
-    model: Model, arguments: Arguments, dynamic_shapes: Any, kept: Collection[str], with_seed: bool
+    model: Model, arguments: Arguments, fakes: FakeInputs, kept: Collection[str], with_seed: bool
 ) -> Captured:
-    fakes = FakeInputs(arguments, dynamic_shapes)
     inputs = [leaf for leaf in fakes.leaves if isinstance(leaf, torch.Tensor)]
     seed_index = len(inputs)
     with fakes.mode:
         inputs.append(torch.empty((), dtype=torch.int64))
-    traced, results = _trace_model(model, arguments, fakes, inputs, pre_dispatch=bool(kept))
+    reads = ValueReads()
+    traced, results = _trace_model(model, arguments, fakes, inputs, reads, pre_dispatch=bool(kept))
     if kept:
         kept_ops.hide(traced, kept)
         traced = _trace(traced, inputs, FIRST_TRACE)
     weights = lift_weights(traced, model.module)
     inputs += [fakes.mode.from_tensor(weight.tensor.detach(), static_shapes=True) for weight in weights]
-    functional = _functionalize(traced, inputs, decomposition_table(kept), seed_index if with_seed else None)
+    # The first trace has recorded autocast's casts.
+    with torch.autocast("cpu", enabled=False):
+        table = decomposition_table(kept)
+        functional = _functionalize(traced, inputs, table, seed_index if with_seed else None)
     kept_ops.reveal(functional.graph)
     fakes.require_dynamic()
 
@@ -164,6 +194,7 @@ def _capture(
     graph.eliminate_dead_code()
     seed = graph.find_nodes(op="placeholder")[seed_index]
     state, frozen = _order_inputs(graph, weights, mutated)
+    reads.require_none_of(state)
     if not seed.users:
         graph.erase_node(seed)
 
@@ -171,8 +202,8 @@ def _capture(
     interface = Interface(
         structure=arguments.structure,
         parameters=fakes.parameters,
-        guards=fakes.guards(),
-        state=tuple(state),
+        guards=fakes.guards([size for x in [*inputs, *outputs] for size in x.shape]),
+        state=tuple(weight.tensor for weight in state),
         takes_seed=bool(seed.users),
         outputs=tuple(Output(x.dtype, tuple(map(formula, x.shape))) for x in outputs),
         results=results,
@@ -192,14 +223,17 @@ def capture(
     """With `with_seed`, random ops become functions of a seed input."""
     arguments.key()
     try:
-        # Size-oblivious tracing guards on a size being 1 only where the answer depends on it.
-        with (
-            _TRACING,
-            torch.inference_mode(False),
-            torch.no_grad(),
-            shape_config.patch(backed_size_oblivious=True),  # type: ignore[attr-defined]
-        ):
-            return _capture(model, arguments, dynamic_shapes, kept, with_seed)
+        with tracing_settings():
+            fakes = FakeInputs(arguments, dynamic_shapes)
+            try:
+                return _capture(model, arguments, fakes, kept, with_seed)
+            except RuntimeError:
+                # The model may need a size of 1 to stay 1, to broadcast it.
+                if not fakes.has_enlarged_example:
+                    raise
+            return _capture(
+                model, arguments, FakeInputs(arguments, dynamic_shapes, enlarge=False), kept, with_seed
+            )
     except KilnError:
         raise
     except Exception as error:

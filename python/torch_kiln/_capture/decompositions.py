@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch._decomp import core_aten_decompositions, get_decompositions
 from torch._ops import OpOverload
-from torch.fx.experimental.symbolic_shapes import guard_bool
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, guard_bool, statically_known_true
 
 from .._native import lowerable_operators
 
@@ -85,6 +85,13 @@ def _unfold(x: torch.Tensor, dim: int, size: int, step: int) -> torch.Tensor:
     return aten.index(x, [*[None] * dim, positions]).movedim(dim + 1, -1)
 
 
+def _select_by_value(x: torch.Tensor, dim: int, index: Any) -> Any:
+    """No guard covers an index that comes from a tensor, so it takes the op that checks its range."""
+    if not free_unbacked_symbols(index):
+        return NotImplemented
+    return aten.index(x, [*[None] * (dim % x.dim()), torch.scalar_tensor(index, dtype=torch.int64)])
+
+
 def operator_name(op: OpOverload) -> str:
     """As the torch dialect spells it, without "torch."."""
     return str(op).removesuffix(".default")
@@ -96,8 +103,9 @@ def _everything() -> Table:
 
 
 def decomposition_table(kept: Collection[str] = ()) -> Table:
-    whole = lowerable_operators().union(kept)
-    return {op: rule for op, rule in _everything().items() if operator_name(op) not in whole}
+    whole = lowerable_operators().difference(map(operator_name, _OURS)).union(kept)
+    table = {op: rule for op, rule in _everything().items() if operator_name(op) not in whole}
+    return table | {aten.select.int: _select_by_value}
 
 
 def _declared_batch_norm(
@@ -123,7 +131,41 @@ def _guard_squeezed_sizes(x: torch.Tensor, dims: int | Sequence[int] | None = No
     return NotImplemented
 
 
+def _restride_single_elements(x: torch.Tensor, size: Any, stride: Any, storage_offset: Any = None) -> Any:
+    """Pooling to one pixel sets the strides of sizes that are 1, which moves no element."""
+    if storage_offset is not None or len(size) != x.dim():
+        return NotImplemented
+    differing = [
+        n
+        for n, old, new in zip(size, x.stride(), stride, strict=True)
+        if not statically_known_true(old == new)
+    ]
+    is_same_size = all(statically_known_true(old == new) for old, new in zip(x.shape, size, strict=True))
+    return x if is_same_size and differing and all(n == 1 for n in differing) else NotImplemented
+
+
+def _split_dynamic(x: torch.Tensor, size: Any, dim: int = 0) -> Any:
+    length = x.size(dim)
+    if isinstance(length, int) and isinstance(size, int):
+        return NotImplemented
+    count = int((length + size - 1) // size)
+    return [x.narrow(dim, i * size, size if i < count - 1 else length - i * size) for i in range(count)]
+
+
+def _compare_in_default_dtype(op: OpOverload, x: torch.Tensor, number: Any) -> Any:
+    dtype = torch.result_type(x, number)
+    return NotImplemented if dtype in (x.dtype, torch.int64, torch.float32) else op(x.to(dtype), number)
+
+
 FIRST_TRACE: Table = {
+    aten.as_strided.default: _restride_single_elements,
+    aten.as_strided_.default: _restride_single_elements,
+    aten.split.Tensor: _split_dynamic,
+    # The torch dialect takes the default dtype to be float32, and a result of bool cannot say otherwise.
+    **{
+        op.Scalar: functools.partial(_compare_in_default_dtype, op.Scalar)
+        for op in (aten.eq, aten.ne, aten.lt, aten.le, aten.gt, aten.ge)
+    },
     # This op updates its statistics without its schema saying so, which would hide the
     # update from functionalization.
     aten.native_batch_norm.default: _declared_batch_norm,

@@ -73,15 +73,21 @@ def formula(size: Any) -> int | str:
     return int(expression) if expression.is_Integer else PythonPrinter().doprint(expression)
 
 
-class _FakeMode(FakeTensorMode):
-    """PyTorch really runs `counter += 1` on a real tensor while tracing. This does not."""
+def _fake_mode(env: ShapeEnv) -> FakeTensorMode:
+    """PyTorch really runs `counter += 1` on a real tensor while tracing. This mode does not."""
+    mode = FakeTensorMode(allow_non_fake_inputs=True, shape_env=env, static_shapes=True)
+    plain_dispatch = mode.dispatch
 
-    def dispatch(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def dispatch(func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if isinstance(func, torch._ops.OpOverload) and func._schema.is_mutable:
             args = pytree.tree_map_only(
-                torch.Tensor, lambda x: x if self.is_our_fake(x) else self.from_tensor(x), args
+                torch.Tensor, lambda x: x if mode.is_our_fake(x) else mode.from_tensor(x), args
             )
-        return super().dispatch(func, types, args, kwargs or {})
+        return plain_dispatch(func, types, args, kwargs or {})
+
+    # Not a subclass, because torch.cond finds its rule by the mode's exact type.
+    mode.dispatch = dispatch  # type: ignore[method-assign]
+    return mode
 
 
 class _Guards(list[Any]):
@@ -97,10 +103,12 @@ class _Guards(list[Any]):
 
 
 class FakeInputs:
-    def __init__(self, arguments: Arguments, dynamic_shapes: Any) -> None:
+    def __init__(self, arguments: Arguments, dynamic_shapes: Any, *, enlarge: bool = True) -> None:
+        """Models and PyTorch treat sizes 0 and 1 apart, so `enlarge` traces the general case instead."""
+        self._smallest_hint = 2 if enlarge else 1
         self._env = ShapeEnv(specialize_zero_one=False, duck_shape=False)
         self._guards = self._env.guards = _Guards()
-        self.mode = _FakeMode(allow_non_fake_inputs=True, shape_env=self._env, static_shapes=True)
+        self.mode = _fake_mode(self._env)
         self._symbols: dict[str, tuple[sympy.Symbol, Any]] = {}
         self._examples: dict[str, int] = {}
         self._must_stay_dynamic: dict[sympy.Symbol, str] = {}
@@ -150,19 +158,24 @@ class FakeInputs:
         return replace(declared, symbol=str(symbol)), traced * scale + offset
 
     def _new_symbol(self, declared: DynamicSize, example: int) -> tuple[sympy.Symbol, Any]:
-        # Models and PyTorch treat sizes 0 and 1 apart, so trace the general case.
-        hint = int(min(max(example, 2), declared.high))
+        hint = int(min(max(example, self._smallest_hint), declared.high))
         source = LocalSource(f"size{len(self._symbols)}")
         symbol = self._env.create_symbol(hint, source, DimDynamic.DYNAMIC, do_not_specialize_zero_one=True)
         traced = self._env.create_symintnode(symbol, hint=hint, source=source)
         torch._check(traced >= min(max(declared.low, 1), hint))
+        if hint == 1:
+            torch._check(traced == 1)
         if declared.high < math.inf:
             torch._check(traced <= declared.high)
         return symbol, traced
 
+    @property
+    def has_enlarged_example(self) -> bool:
+        return any(size < self._smallest_hint for size in self._examples.values())
+
     def symbolic_indexing(self) -> contextlib.AbstractContextManager[Any]:
-        """Keeps `x[size]` and `torch.tensor([size])` from fixing the size, as torch.export does."""
-        return _NonStrictTorchFunctionHandler() if self._symbols else contextlib.nullcontext()
+        """Keeps `torch.tensor([size])`, `x[size]` and `x[tensor]` symbolic, as torch.export does."""
+        return _NonStrictTorchFunctionHandler()
 
     def require_dynamic(self) -> None:
         """Refuses a trace that holds for only one value of a declared size."""
@@ -175,11 +188,15 @@ class FakeInputs:
                     f"needs that very size, or turns it into a Python int{place}"
                 )
 
-    def guards(self) -> tuple[str, ...]:
+    def guards(self, sizes: Sequence[Any]) -> tuple[str, ...]:
+        """What tracing assumed, and that `sizes` are not 0: the runtime cannot pass an empty tensor."""
         conditions = [guard.expr for guard in self._env.guards]
+        conditions += [sympy.Ge(x.node.expr, 1) for x in sizes if isinstance(x, torch.SymInt)]
         conditions += [sympy.Eq(old, new, evaluate=False) for old, new in self._env.replacements.items()]
         ours = {symbol for symbol, _ in self._symbols.values()}
         known = [
-            str(formula(c)) for c in conditions if c.free_symbols <= ours and not free_unbacked_symbols(c)
+            str(formula(c))
+            for c in conditions
+            if c is not sympy.true and c.free_symbols <= ours and not free_unbacked_symbols(c)
         ]
         return tuple(dict.fromkeys([*(f"{symbol} >= 1" for symbol in ours), *known]))

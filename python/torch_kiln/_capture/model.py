@@ -13,6 +13,15 @@ from ..errors import ArgumentError
 from . import torchscript
 
 
+def _as_exported(signature: inspect.Signature, in_spec: pytree.TreeSpec) -> inspect.Signature:
+    """An exported module takes by keyword, and only so, what it was exported with by keyword."""
+    _, keywords = pytree.tree_unflatten([None] * in_spec.num_leaves, in_spec)
+    parameters = signature.parameters.values()
+    return inspect.Signature(
+        [p.replace(kind=p.KEYWORD_ONLY) if p.name in keywords else p for p in parameters]
+    )
+
+
 class Model:
     def __init__(self, model: Any, method: str = "forward") -> None:
         self._exported = model if isinstance(model, ExportedProgram) else None
@@ -27,6 +36,8 @@ class Model:
         self.function: Callable[..., Any] = model if method == "forward" else getattr(model, method)
         entry = self.function.forward if isinstance(self.function, torch.nn.Module) else self.function
         self.signature: inspect.Signature = torchscript.signature_of(entry) or signature_of(entry)
+        if self._exported and method == "forward":
+            self.signature = _as_exported(self.signature, self._exported.call_spec.in_spec)
 
     def examples(self, args: Any, kwargs: Mapping[str, Any] | None) -> Arguments | None:
         """The example call, if there is one. An ExportedProgram brings its own."""

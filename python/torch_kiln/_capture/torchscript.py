@@ -9,6 +9,7 @@ import contextlib
 import inspect
 import math
 import operator
+import re
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -59,6 +60,23 @@ def _extreme(choose: Callable[[Any, Any], Any]) -> Callable[..., Any]:
     return extreme
 
 
+def _format(text: str, *values: Any) -> str:
+    """Only `{}` is special in TorchScript's templates."""
+    first, *rest = text.split("{}")
+    return first + "".join(f"{value}{after}" for value, after in zip(values, rest, strict=False))
+
+
+def _tensor(data: Any, dtype: Any, *_: Any) -> Any:
+    # Scripted code numbers its dtypes, which only an operator understands.
+    if dtype is not None:
+        dtype = torch.ops.aten.empty.memory_format([0], dtype=dtype).dtype
+    return (
+        torch.as_tensor(data, dtype=dtype)
+        if isinstance(data, torch.Tensor)
+        else torch.tensor(data, dtype=dtype)
+    )
+
+
 def _item(value: Any) -> Any:
     return value.item() if isinstance(value, torch.Tensor) else value
 
@@ -78,7 +96,7 @@ _ALWAYS: dict[str, Callable[..., Any]] = {
     "aten::size": lambda x, dim=None: list(x.shape) if dim is None else x.size(dim),
     "aten::numel": lambda x: x.numel(),
     "aten::len": lambda x: x.size(0) if isinstance(x, torch.Tensor) else len(x),
-    "aten::format": lambda text, *values: text.format(*values),
+    "aten::format": _format,
     "aten::warn": lambda *_: None,
     "aten::__is__": operator.is_,
     "aten::__isnot__": operator.is_not,
@@ -86,6 +104,13 @@ _ALWAYS: dict[str, Callable[..., Any]] = {
     "aten::_set_item": lambda items, key, value: operator.setitem(items, key, value) or items,
     "aten::append": lambda items, item: items.append(item) or items,
     "aten::extend": lambda items, more: items.extend(more),
+    "aten::insert": lambda items, index, item: items.insert(index, item),
+    "aten::pop": lambda items, *where: items.pop(*where),
+    "aten::keys": list,
+    "aten::items": lambda items: list(items.items()),
+    "aten::__contains__": operator.contains,
+    "aten::tensor": _tensor,
+    "aten::as_tensor": _tensor,
     "aten::Int": lambda x: torch.sym_int(_item(x)),
     "aten::IntImplicit": lambda x: torch.sym_int(_item(x)),
     "aten::Float": lambda x: torch.sym_float(_item(x)),
@@ -107,6 +132,10 @@ _ON_NUMBERS: dict[str, Callable[..., Any]] = {
     "aten::sqrt": torch.sym_sqrt,
     "aten::slice": lambda items, start, end, step: items[start:end:step],
     "aten::list": list,
+    "aten::values": lambda items: list(items.values()),
+    "aten::add_": operator.iadd,
+    "aten::sum": sum,
+    "aten::pow": lambda base, exponent: torch.sym_float(base) ** exponent,
     "aten::__not__": torch.sym_not,
     "prim::min": _extreme(torch.sym_min),
     "prim::max": _extreme(torch.sym_max),
@@ -117,6 +146,8 @@ _ON_SIZE_TENSORS: dict[str, Callable[..., Any]] = {
     "aten::sub": lambda x, y, alpha: x - y * alpha,
     "aten::mul": operator.mul,
     "aten::floor_divide": operator.floordiv,
+    "aten::remainder": operator.mod,
+    "aten::neg": operator.neg,
 }
 
 _STRUCTURAL = {"prim::Constant", "prim::GetAttr", "prim::If", "prim::Loop", "prim::ConstantChunk"}
@@ -129,6 +160,9 @@ def _overload(node: Any) -> Any:
     schema = torch._C.parse_schema(node.schema())
     if schema.is_mutable and not isinstance(schema.arguments[0].type, torch.TensorType):
         return None
+    # Python cannot pass a list or dict to an operator that is generic in the element type.
+    if re.search(r"\b(t|tVal)\b[^.]", node.schema().partition("(")[2]):
+        return None
     namespace, name = schema.name.split("::")
     packet = getattr(getattr(torch.ops, namespace), name, None)
     return getattr(packet, schema.overload_name or "default", None)
@@ -140,7 +174,13 @@ def _is_covered(block: Any) -> bool:
             "Tuple"
         ):
             return False
-        known = node.kind() in _STRUCTURAL or node.kind() in _ALWAYS or _overload(node) is not None
+        kind, has_tensors = node.kind(), any(isinstance(x.type(), torch.TensorType) for x in node.inputs())
+        known = (
+            kind in _STRUCTURAL
+            or kind in _ALWAYS
+            or (kind in _ON_NUMBERS and not has_tensors)
+            or _overload(node) is not None
+        )
         return known and all(map(_is_covered, node.blocks()))
 
     return all(map(covers, block.nodes()))
@@ -185,10 +225,14 @@ class _Interpreter:
         if any(isinstance(operand, _SizeTensor) for operand in operands):
             if kind in _CONVERSIONS:
                 return _ALWAYS[kind](_number(operands[0]))
-            if kind in _ON_SIZE_TENSORS:
+            if (arithmetic := _ON_SIZE_TENSORS.get(kind.removesuffix("_"))) and (
+                isinstance(operands[0], _SizeTensor) or not kind.endswith("_")
+            ):
                 numbers = [_number(operand) for operand in operands]
                 if all(isinstance(number, int | torch.SymInt) for number in numbers):
-                    return _SizeTensor(_ON_SIZE_TENSORS[kind](*numbers))
+                    result = operands[0] if kind.endswith("_") else _SizeTensor(None)
+                    result.number = arithmetic(*numbers)
+                    return result
             operands = [_materialized(operand) for operand in operands]
         if kind in _ALWAYS:
             return _ALWAYS[kind](*(map(_number, operands) if kind in _CONVERSIONS else operands))

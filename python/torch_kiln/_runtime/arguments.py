@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils import _pytree as pytree
 
@@ -16,13 +17,14 @@ from ..errors import ArgumentError
 IMMUTABLE = (
     *(types.NoneType, bool, int, float, complex, str, bytes, range, enum.Enum, type),
     *(types.EllipsisType, types.FunctionType, types.BuiltinFunctionType),
+    *(np.number, np.bool_),
     *(torch.dtype, torch.device, torch.layout, torch.memory_format),
 )
 
 
 def guard_key(constant: Any) -> tuple[Any, Any]:
     """Tells 1 from 1.0 and True, and 0.0 from -0.0; NaN equals itself."""
-    return type(constant), repr(constant) if isinstance(constant, float | complex) else constant
+    return type(constant), repr(constant) if isinstance(constant, float | complex | np.inexact) else constant
 
 
 def signature_of(function: Callable[..., Any]) -> inspect.Signature:

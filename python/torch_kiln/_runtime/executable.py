@@ -5,11 +5,18 @@ import threading
 from collections.abc import Callable, Hashable
 from typing import Any
 
+import torch
+
 from ..errors import ArgumentError
 from .arguments import Arguments
 from .program import Program
 
 _REMEMBERED_CALLS = 1024
+
+
+def _dtype_settings() -> Hashable:
+    """The global settings that change what a model computes."""
+    return torch.get_default_dtype(), torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
 
 
 class Executable:
@@ -28,13 +35,13 @@ class Executable:
         self._signature = signature
         self._declared = declared
         self._compile_for = compile_for
-        self._programs = [declared] if declared else []
+        self._programs = {_dtype_settings(): [declared] if declared else []}
         self._plans: dict[Hashable, tuple[Program, list[list[int]]]] = {}
         self._planning = threading.Lock()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         arguments = Arguments.bind(self._signature, args, kwargs)
-        key = arguments.key()
+        key = arguments.key(), _dtype_settings()
         plan = self._plans.get(key)
         if plan is None:
             with self._planning:
@@ -47,8 +54,8 @@ class Executable:
     def _plan(self, arguments: Arguments) -> tuple[Program, list[list[int]]]:
         if self._declared:
             self._declared.interface.check(arguments)
-        is_declared = False
-        for program in self._programs:
+        programs, is_declared = self._programs.setdefault(_dtype_settings(), []), False
+        for program in programs:
             try:
                 symbols = program.interface.check(arguments)
             except ArgumentError:
@@ -58,5 +65,5 @@ class Executable:
             is_declared = True
         # Sizes within their declared bounds can still take another path through the model,
         # as a length of 1 often does. Such a call gets a program of its own.
-        self._programs.append(self._compile_for(arguments, is_declared))
+        programs.append(self._compile_for(arguments, is_declared))
         return self._plan(arguments)

@@ -1,28 +1,40 @@
 """Takes a model's result apart when it is traced, and builds it again at each call."""
 
 import copy
+import types
+from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
+from torch._subclasses import FakeTensor
 from torch.utils import _pytree as pytree
 
+from ..errors import CaptureError
 from .arguments import IMMUTABLE
 
 _COMPUTED = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
 def _computed_within(value: Any, seen: set[int]) -> Iterator[Any]:
-    if id(value) in seen or isinstance(value, IMMUTABLE):
+    if id(value) in seen:
         return
     seen.add(id(value))
+    if isinstance(value, types.FunctionType):
+        held = [cell.cell_contents for cell in value.__closure__ or () if cell != types.CellType()]
+        if any(isinstance(x, FakeTensor) for x in pytree.tree_leaves(held)):
+            raise CaptureError(
+                f"the result holds the function {value.__name__}, which refers to a computed tensor"
+            )
+    if isinstance(value, IMMUTABLE):
+        return
     if isinstance(value, _COMPUTED):
         yield value
         return
     children = list(getattr(value, "__dict__", {}).values())
     for owner in type(value).__mro__:
         children += [getattr(value, slot, None) for slot in vars(owner).get("__slots__", ())]
-    if isinstance(value, dict | list | tuple | set | frozenset):
+    if isinstance(value, dict | list | tuple | set | frozenset | deque):
         children += value.values() if isinstance(value, dict) else value
     for child in children:
         yield from _computed_within(child, seen)
@@ -70,7 +82,7 @@ class ResultTemplate:
     def _template(self, leaf: Any) -> Any:
         if isinstance(leaf, _COMPUTED):
             return self._slot(leaf)
-        if isinstance(leaf, IMMUTABLE):
+        if isinstance(leaf, IMMUTABLE) and not isinstance(leaf, types.FunctionType):
             return leaf
         return _Object(leaf, {id(value): self._slot(value) for value in _computed_within(leaf, set())})
 

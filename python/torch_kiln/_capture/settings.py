@@ -1,0 +1,40 @@
+"""PyTorch's global switches, as tracing needs them."""
+
+import contextlib
+import logging
+import threading
+from collections.abc import Iterator
+
+import torch
+import torch._dynamo.config as dynamo_config
+import torch.fx.experimental._config as shape_config
+
+# make_fx patches classes for the whole process while it runs.
+_TRACING = threading.RLock()
+
+
+@contextlib.contextmanager
+def tracing_settings() -> Iterator[None]:
+    with (
+        _TRACING,
+        torch.inference_mode(False),
+        torch.no_grad(),
+        # Size-oblivious tracing guards on a size being 1 only where the answer depends on it.
+        shape_config.patch(backed_size_oblivious=True),  # type: ignore[attr-defined]
+        # What torch.compile wraps is traced as it was written.
+        dynamo_config.patch(error_on_nested_fx_trace=False),
+        contextlib.ExitStack() as restore,
+    ):
+        # With oneDNN, an LSTM becomes one opaque op.
+        restore.callback(setattr, torch.backends.mkldnn, "enabled", torch.backends.mkldnn.enabled)
+        torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
+        # Autocast would keep the fake casts of real weights for eager's next call.
+        restore.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
+        restore.callback(torch.clear_autocast_cache)
+        torch.clear_autocast_cache()
+        torch.set_autocast_cache_enabled(False)
+        # It logs a traceback for each error that it also raises.
+        log = logging.getLogger("torch._subclasses.fake_tensor")
+        restore.callback(setattr, log, "disabled", log.disabled)
+        log.disabled = True
+        yield
