@@ -5,8 +5,8 @@ case("add_broadcast", torch.add, floats(2, 3), floats(3))
 
 import copy
 import zlib
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -15,11 +15,20 @@ from torch.utils import _pytree as pytree
 
 import torch_kiln
 
+from .reference_model import on_reference_model
+
+
+def _on_cpu(output_type: str) -> Callable[..., Any]:
+    return lambda model, args, dynamic: torch_kiln.compile(
+        model, args, output_type=output_type, dynamic_shapes=dynamic
+    )
+
+
 # A target turns a model, its examples and its dynamic shapes into something to call.
 TARGETS: dict[str, Callable[..., Callable[..., Any]]] = {
-    "cpu": lambda model, args, dynamic: torch_kiln.compile(
-        model, args, backend="cpu", dynamic_shapes=dynamic
-    ),
+    "cpu": _on_cpu("linalg"),
+    "tosa": _on_cpu("tosa"),
+    "reference_model": lambda model, args, dynamic: on_reference_model(model, torch_kiln.TosaTarget()),
 }
 
 # Relative and absolute. Sums may be taken in another order than eager's.
@@ -71,8 +80,6 @@ class Case:
     name: str
     build: Callable[[], Any]
     inputs: Sequence[Input]
-    fails_on: Mapping[str, str] = field(default_factory=dict)
-    """The reason, for each target on which the case is expected to fail."""
 
 
 CASES: dict[str, Case] = {}
@@ -83,10 +90,8 @@ def _register(new: Case) -> None:
         raise ValueError(f"two cases are named {new.name}")
 
 
-def case(
-    name: str, function: Callable[..., Any], *inputs: Input, fails_on: Mapping[str, str] | None = None
-) -> None:
-    _register(Case(name, lambda: function, inputs, fails_on or {}))
+def case(name: str, function: Callable[..., Any], *inputs: Input) -> None:
+    _register(Case(name, lambda: function, inputs))
 
 
 def module_case(name: str, build: Callable[[], torch.nn.Module], *inputs: Input) -> None:

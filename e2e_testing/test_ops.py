@@ -1,16 +1,21 @@
 """Every case on every target. Under pytest-xdist, a crash fails only the case that caused it."""
 
+import zlib
+
 import pytest
 
 from . import cases  # noqa: F401
 from .framework import CASES, TARGETS, run_case
+from .tosa_limits import limit_of
 
 
 def _parameter(case, target):
-    reason = case.fails_on.get(target)
-    return pytest.param(
-        case, target, id=f"{case.name}-{target}", marks=[pytest.mark.xfail(reason=reason)] * bool(reason)
-    )
+    marks = []
+    if limit := limit_of(case.name, target):
+        marks.append(pytest.mark.xfail(reason=limit[0], raises=limit[1]))
+    if target == "tosa" and zlib.crc32(case.name.encode()) % 8:
+        marks.append(pytest.mark.exhaustive)
+    return pytest.param(case, target, id=f"{case.name}-{target}", marks=marks)
 
 
 @pytest.mark.parametrize(

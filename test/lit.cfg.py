@@ -14,6 +14,7 @@ config.test_exec_root = str(Path(__file__).parents[1] / "build" / "lit")
 config.environment["PATH"] = os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])
 config.substitutions += [
     ("FileCheck", "filecheck"),
+    ("%to-tosa", "kiln-opt --torch-backend-to-tosa-backend-pipeline"),
     ("%to-linalg", "kiln-opt --split-input-file --torch-backend-to-linalg-on-tensors-backend-pipeline"),
 ]
 

@@ -53,23 +53,15 @@ for name in ("fmod", "remainder"):
         exactly([[x] for x in EDGES], torch.float64),
         exactly(EDGES, torch.float64),
     )
-case(
-    "small_arguments_keep_precision",
-    lambda x: [
-        f(x) / x
-        for f in (
-            torch.expm1,
-            torch.log1p,
-            torch.tanh,
-            torch.sinh,
-            torch.asinh,
-            torch.atanh,
-            torch.erf,
-            torch.sin,
-        )
-    ],
-    exactly([1e-10, -1e-7, 1e-5, 3e-4, -1e-3, 0.02]),
-)
+for group, names in {
+    "small_arguments": "expm1 log1p sinh asinh atanh",
+    "small_activations": "tanh erf sin",
+}.items():
+    case(
+        f"{group}_keep_precision",
+        lambda x, names=names: [getattr(torch, name)(x) / x for name in names.split()],
+        exactly([1e-10, -1e-7, 1e-5, 3e-4, -1e-3, 0.02]),
+    )
 
 for name in ("add sub mul truediv floordiv mod lt eq").split():
     op = getattr(operator, name)
@@ -167,22 +159,41 @@ case(
     "int_to_float_functions", lambda x: (x.sqrt(), x.exp(), x.sigmoid(), x.floor(), x.isnan()), ints(0, 9, 9)
 )
 
-DTYPES = "bool uint8 int8 int16 int32 int64 float16 bfloat16 float32 float64".split()
-for name in DTYPES:
-    dtype = getattr(torch, name)
-    x = (
+DTYPES = [
+    getattr(torch, name) for name in "bool uint8 int8 int16 int32 int64 float16 bfloat16 float32".split()
+]
+
+
+def sample(dtype):
+    return (
         bools(16)
         if dtype == torch.bool
         else between(0 if dtype == torch.uint8 else -100, 100, 16, dtype=dtype)
     )
-    case(f"cast_from_{name}", lambda x: [x.to(getattr(torch, to)) for to in DTYPES], x)
-    case(
-        f"promote_{name}",
-        lambda x, y, z: (x + y, x * z, x >= y, x == z, x < 2.5),
-        x,
-        ints(0, 200, 16, dtype=torch.uint8),
-        floats(dtype=torch.float64),
-    )
+
+
+def promoted(x, y, z):
+    return x + y, x * z, x >= y, x == z, x < 2.5
+
+
+unsigned = ints(0, 200, 16, dtype=torch.uint8)
+for dtype in [*DTYPES, torch.float64]:
+    name = str(dtype).removeprefix("torch.")
+    case(f"cast_from_{name}", lambda x: [x.to(other) for other in DTYPES], sample(dtype))
+    case(f"promote_{name}", promoted, sample(dtype), unsigned, floats())
+case("cast_to_float64", lambda *xs: [x.double() for x in xs], *map(sample, DTYPES))
+case(
+    "promote_with_float64",
+    lambda z, *xs: [(x * z, x == z) for x in xs],
+    floats(dtype=torch.float64),
+    *map(sample, DTYPES),
+)
+case(
+    "cast_large_int64",
+    lambda x, y: (x.float(), y.long()),
+    exactly([2**40 + 3, -(2**62), -1]),
+    exactly([3e12, -5.9e9, -1.9]),
+)
 
 case(
     "compare_rounds_the_scalar",

@@ -40,3 +40,32 @@ case(
     floats(1, 2, 4, 5),
     floats(1, 3, 3, 2),
 )
+
+
+def put(x, indices, values, accumulate=False):
+    return torch.ops.aten.index_put(x, indices, values, accumulate)
+
+
+# Indices repeat in all of these. The last write wins, as in eager on one thread.
+for dim in (0, -1):
+    case(f"scatter_dim{dim}", lambda x, i, y, dim=dim: x.scatter(dim, i, y), x345, ints(0, 3, 3, 4, 5), x345)
+case("scatter_smaller_index", lambda x, i, y: x.scatter(1, i, y), x345, ints(0, 4, 2, 6, 3), floats(3, 7, 4))
+case("scatter_number", lambda x, i: x.scatter(1, i, True), bools(3, 6), ints(0, 6, 3, 2))
+case("scatter_add", lambda x, i, y: x.scatter_add(0, i, y), floats(3, 2), ints(0, 3, 9, 2), floats(9, 2))
+case(
+    "scatter_add_dynamic", lambda x, i: x.new_zeros(4).scatter_add(0, i, x), ints(-9, 9, "s"), ints(0, 4, "s")
+)
+case("index_put", lambda x, i, y: put(x, [i], y), x345, ints(-3, 3, 5), floats(5, 1, 5))
+case("index_put_middle", lambda x, i, y: put(x, [None, i], y), x345, ints(-4, 4, 2, 3), floats(3, 2, 3, 5))
+case(
+    "index_put_apart",
+    lambda x, i, j, y: put(x, [i, None, j], y),
+    x345,
+    ints(-3, 3, 6),
+    ints(-5, 5, 6),
+    floats(6, 4),
+)
+case("index_put_accumulate", lambda x, i, y: put(x, [i, i], y, True), x345, ints(0, 3, 9), floats(9, 5))
+case(
+    "index_add_dynamic", lambda x, i, y: x.index_add(0, i, y), floats("m", 3), ints(0, 2, "s"), floats("s", 3)
+)

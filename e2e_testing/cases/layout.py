@@ -79,9 +79,8 @@ case(
     lambda x: (torch.zeros_like(x), torch.full_like(x, 3, dtype=torch.int8), x.new_ones(x.size(0), 2)),
     dynamic,
 )
-case(
-    "arange", lambda: (torch.arange(5), torch.arange(7, -3, -2), torch.arange(0, 1, 0.15), torch.arange(3, 3))
-)
+case("arange", lambda: (torch.arange(5), torch.arange(7, -3, -2), torch.arange(0, 1, 0.15)))
+case("arange_empty", lambda: torch.arange(3, 3))
 case("arange_dynamic", lambda x: (torch.arange(x.size(0)) * x, torch.arange(x.size(0), 0, -2)), floats("s"))
 case("linspace_eye", lambda: (torch.linspace(-1, 2, 7), torch.eye(3, 4)))
 case(

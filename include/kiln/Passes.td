@@ -22,11 +22,48 @@ def FoldBatchNorm : Pass<"torch-fold-batch-norm", "mlir::func::FuncOp"> {
   let summary = "Move inference batch norm into the weights of the convolution before it";
 }
 
+def FixSizes : Pass<"torch-fix-sizes", "mlir::func::FuncOp"> {
+  let summary = "Give a function's first tensor arguments static sizes, which conversions carry through";
+  let options = [ListOption<"sizes", "sizes", "std::string", "A shape like 2x3 for each, or - to leave one as it is">];
+}
+
 // Conversion.
 
 def ConvertTorchToLinalg : Pass<"convert-torch-to-linalg", "mlir::func::FuncOp"> {
   let summary = "Lower torch ops to linalg on tensors, or report each that cannot be";
   let dependentDialects = !listconcat(linalgDialects, ["kiln::torch::TorchConversionDialect"]);
+}
+
+def ConvertTorchForTosa : Pass<"kiln-convert-torch-for-tosa", "mlir::func::FuncOp"> {
+  let summary = "The first half of convert-torch-to-tosa: TOSA's convolutions and poolings, and linalg for the rest";
+  let options = [Option<"checkValues", "check-values", "bool", "false", "Keep run-time checks, as cf.assert">];
+  let dependentDialects = !listconcat(linalgDialects, ["kiln::torch::TorchConversionDialect", "mlir::tosa::TosaDialect"]);
+}
+
+def TranslateToTosa : Pass<"kiln-translate-to-tosa", "mlir::func::FuncOp"> {
+  let summary = "The second half of convert-torch-to-tosa: compute each formula on whole tensors";
+  let options = [
+    Option<"int64", "int64", "bool", "true", "The target may have the int64 extension">,
+    Option<"dynamicSizes", "dynamic-sizes", "bool", "true", "The target may have the shape extension">,
+    Option<"allowNarrowing", "allow-narrowing", "bool", "false", "Compute 64-bit data in 32 bits where the target has no more">,
+    Option<"checkValues", "check-values", "bool", "false", "Keep run-time checks, as cf.assert">
+  ];
+  let dependentDialects = !listconcat(linalgDialects, ["mlir::tosa::TosaDialect"]);
+}
+
+def ChooseTosaTarget : Pass<"kiln-choose-tosa-target", "mlir::ModuleOp"> {
+  let summary = "Attach the smallest TOSA target that has the given parts and fits the module";
+  let options = [
+    Option<"version", "version", "std::string", "", "1.0 or 1.1.draft">,
+    ListOption<"profiles", "profiles", "std::string", "pro_int, pro_fp">,
+    ListOption<"extensions", "extensions", "std::string", "Such as int64, shape, bf16; or none">,
+    Option<"level", "level", "std::string", "", "8k or none">
+  ];
+  let dependentDialects = ["mlir::tosa::TosaDialect"];
+}
+
+def DropPlainTosaTarget : Pass<"kiln-drop-plain-tosa-target", "mlir::ModuleOp"> {
+  let summary = "Remove a tosa.target_env without extensions, which newer MLIR cannot parse";
 }
 
 def FuncBackendTypeConversion : Pass<"torch-func-backend-type-conversion", "mlir::ModuleOp"> {

@@ -109,6 +109,19 @@ static std::string convertOp(Operation *op, LowerOp lower) {
   return refusal;
 }
 
+InFlightDiagnostic emitRefusal(Location loc) {
+  auto named = loc->findInstanceOf<NameLoc>();
+  return emitError(named ? named.getChildLoc() : loc)
+         << "cannot lower " << (named ? named.getName().strref() : "the signature") << ": ";
+}
+
+void nameLocations(func::FuncOp function) {
+  function.walk([](Operation *op) {
+    if (torch::isTorchOp(op) && !isCarrier(op))
+      op->setLoc(NameLoc::get(StringAttr::get(op->getContext(), describe(op)), op->getLoc()));
+  });
+}
+
 LogicalResult convertFunction(func::FuncOp function, LowerOp lower) {
   SmallVector<Operation *> ops;
   function.walk([&](Operation *op) { ops.push_back(op); });

@@ -1,5 +1,7 @@
 #include "kiln/Passes.h"
 
+#include "mlir/Dialect/Tosa/Transforms/Passes.h"
+
 namespace kiln {
 namespace {
 
@@ -11,6 +13,29 @@ struct TorchBackendOptions : PassPipelineOptions<TorchBackendOptions> {
                          llvm::cl::desc("Decompose to the core ops"), llvm::cl::init(true)};
   ListOption<std::string> legalOps{*this, "backend-legal-ops",
                                    llvm::cl::desc("Ops to keep, like aten.linear")};
+};
+
+struct TosaOptions : PassPipelineOptions<TosaOptions> {
+  Option<std::string> version{*this, "version", llvm::cl::desc("1.0 or 1.1.draft")};
+  ListOption<std::string> profiles{*this, "profiles", llvm::cl::desc("pro_int, pro_fp")};
+  ListOption<std::string> extensions{*this, "extensions",
+                                     llvm::cl::desc("Such as int64, shape, bf16; or none")};
+  Option<std::string> level{*this, "level", llvm::cl::desc("8k or none")};
+  Option<bool> allowNarrowing{
+      *this, "allow-narrowing",
+      llvm::cl::desc("Compute 64-bit data in 32 bits where the target has no more")};
+  Option<bool> checkValues{*this, "check-values",
+                           llvm::cl::desc("Keep run-time checks, as cf.assert")};
+  Option<bool> prepareWeights{
+      *this, "prepare-weights",
+      llvm::cl::desc("Move work on weights into @prepare, which stays linalg")};
+
+  TranslateToTosaOptions translation() const {
+    auto allows = [&](StringRef extension) {
+      return version != "1.0" && (extensions.empty() || llvm::is_contained(extensions, extension));
+    };
+    return {allows("int64"), allows("shape"), allowNarrowing, checkValues};
+  }
 };
 
 struct CpuOptions : PassPipelineOptions<CpuOptions> {
@@ -42,6 +67,32 @@ static void buildLinalgPipeline(OpPassManager &pm) {
   addCleanup(pm);
 }
 
+static void buildTosaConversion(OpPassManager &pm, const TosaOptions &options) {
+  OpPassManager &functions =
+      pm.getOpName() == func::FuncOp::getOperationName() ? pm : pm.nest<func::FuncOp>();
+  functions.addPass(createConvertTorchForTosa({options.checkValues}));
+  functions.addPass(createTranslateToTosa(options.translation()));
+}
+
+static void buildTosaPipeline(OpPassManager &pm, const TosaOptions &options) {
+  pm.addPass(createInlinerPass());
+  pm.addNestedPass<func::FuncOp>(createCSEPass());
+  pm.addNestedPass<func::FuncOp>(createFoldBatchNorm());
+  addCleanup(pm);
+  pm.addNestedPass<func::FuncOp>(createConvertTorchForTosa({options.checkValues}));
+  pm.addPass(createFuncBackendTypeConversion());
+  pm.addNestedPass<func::FuncOp>(createFinalizingBackendTypeConversion());
+  pm.addNestedPass<func::FuncOp>(createCSEPass());
+  if (options.prepareWeights)
+    pm.addPass(createHoistWeightWork());
+  // The canonicalizer stays away from TOSA, where it folds x * 0 to 0 even if x is NaN.
+  pm.addNestedPass<func::FuncOp>(createTranslateToTosa(options.translation()));
+  pm.addPass(createChooseTosaTarget({options.version, llvm::to_vector(options.profiles),
+                                     llvm::to_vector(options.extensions), options.level}));
+  pm.addPass(tosa::createTosaValidation({.strictOpSpecAlignment = true}));
+  pm.addPass(createDropPlainTosaTarget());
+}
+
 static void buildCpuPipeline(OpPassManager &pm, const CpuOptions &options) {
   addCleanup(pm);
   pm.addNestedPass<func::FuncOp>(createFoldBatchNorm());
@@ -68,6 +119,12 @@ void registerPipelines() {
         name, "Simplify imported torch ops to the core ops", buildTorchBackendPipeline);
   PassPipelineRegistration<>("torch-backend-to-linalg-on-tensors-backend-pipeline",
                              "Lower the torch dialect to linalg on tensors", buildLinalgPipeline);
+  PassPipelineRegistration<TosaOptions>("convert-torch-to-tosa",
+                                        "Lower torch ops to TOSA, or report each that cannot be",
+                                        buildTosaConversion);
+  PassPipelineRegistration<TosaOptions>(
+      "torch-backend-to-tosa-backend-pipeline",
+      "Lower the torch dialect to TOSA that is valid for a target", buildTosaPipeline);
   PassPipelineRegistration<CpuOptions>("kiln-cpu-pipeline",
                                        "Lower the torch dialect to IREE's input, tuned for a CPU",
                                        buildCpuPipeline);

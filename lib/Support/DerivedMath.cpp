@@ -32,8 +32,8 @@ Scalar signedPower(Scalar base, Scalar exponent, Scalar ofMagnitude) {
 
 static Scalar log1p(Scalar x) {
   // The rounding error of 1 + x cancels in the ratio.
-  Scalar sum = x + 1, corrected = log(sum) * (x / (sum - 1));
-  return (equal(sum, 1) | equal(sum, kInfinity)).select(x, corrected);
+  Scalar sum = x + 1, corrected = log(sum) * (x > 1).select(x.like(1), x / (sum - 1));
+  return equal(sum, 1).select(x, corrected);
 }
 
 static Scalar expm1(Scalar x) {

@@ -62,8 +62,9 @@ private:
 
   bool canRunAhead(Operation *op) {
     SetVector<Value> inputs = inputsOf(op);
+    // The TOSA ops that a conversion has made so far are not yet valid on their own.
     if (!(iree::isDispatch(op) || isMemoryEffectFree(op)) ||
-        op->hasTrait<OpTrait::IsTerminator>() ||
+        op->getName().getDialectNamespace() == "tosa" || op->hasTrait<OpTrait::IsTerminator>() ||
         !llvm::all_of(inputs, [&](Value input) { return isKnown(input); }) || expandsQuantised(op))
       return false;
     // Small tables such as masks may be stored; otherwise memory must not grow by much.
@@ -157,6 +158,7 @@ struct HoistWeightWork : impl::HoistWeightWorkBase<HoistWeightWork> {
       OpBuilder b(forward);
       prepare = func::FuncOp::create(b, forward.getLoc(), "prepare",
                                      b.getFunctionType(forward.getArgumentTypes(), {}));
+      prepare->setAttr(kPrepareAttribute, b.getUnitAttr());
       b.setInsertionPointToEnd(prepare.addEntryBlock());
       func::ReturnOp::create(b, forward.getLoc());
     }

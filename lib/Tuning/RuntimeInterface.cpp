@@ -106,8 +106,11 @@ static void applyConvention(func::FuncOp function) {
   checkSizesFirst(body);
 
   BitVector unusedArguments;
-  for (Value argument : body.getArguments())
+  llvm::json::Array elements;
+  for (Value argument : body.getArguments()) {
     unusedArguments.push_back(argument.use_empty());
+    elements.push_back(llvm::formatv("{0}", getElementTypeOrSelf(argument)).str());
+  }
   body.eraseArguments(unusedArguments);
   SmallVector<DictionaryAttr> attributes(body.getNumArguments(), b.getDictionaryAttr({}));
   for (unsigned index : llvm::seq(results->getNumOperands())) {
@@ -119,7 +122,8 @@ static void applyConvention(func::FuncOp function) {
 
   llvm::json::Value manifest = llvm::json::Object{{"inputs", numbersOfKept(unusedArguments)},
                                                   {"outputs", numbersOfKept(emptyResults)},
-                                                  {"types", std::move(types)},
+                                                  {"input_elements", std::move(elements)},
+                                                  {"output_types", std::move(types)},
                                                   {"checks", std::move(checks)}};
   function->setAttr(
       "iree.reflection",

@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from ._compile import compile
     from ._lower import lower
     from ._runtime.executable import Executable
+    from ._tosa import TosaTarget, save_tosa
 
 __all__ = [
     "ArgumentError",
@@ -17,12 +18,20 @@ __all__ = [
     "ExecutionError",
     "KilnError",
     "LoweringError",
+    "TosaTarget",
     "compile",
     "lower",
+    "save_tosa",
 ]
 
 # Loaded on first use, so that `kiln-opt` starts without importing torch.
-_HOMES = {"compile": "._compile", "lower": "._lower", "Executable": "._runtime.executable"}
+_HOMES = {
+    "compile": "._compile",
+    "lower": "._lower",
+    "Executable": "._runtime.executable",
+    "TosaTarget": "._tosa",
+    "save_tosa": "._tosa",
+}
 
 
 def __getattr__(name: str) -> Any:

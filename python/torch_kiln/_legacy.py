@@ -12,6 +12,7 @@ from torch.utils import _pytree as pytree
 from . import _compile
 from ._capture import Model, capture
 from ._lower import lower_captured, output_type_named
+from ._tosa import TosaTarget, tosa_target_for
 from .errors import ArgumentError, CaptureError
 
 # Tried in turn for a size given as -1: strided layers need an input that is large enough.
@@ -103,19 +104,22 @@ def _with_examples(action: Any, args: Any, kwargs: Any, dynamic_shapes: Any) -> 
 
         dynamic_shapes = pytree.tree_map(declare, (*args, *(kwargs or {}).values()))
 
-    guessing = any(-1 in x.shape and x._example_shape is None for x in placeholders)
-    *earlier, last = _STAND_IN_SIZES if guessing else _STAND_IN_SIZES[:1]
-
     def attempt(size: int) -> Any:
         examples = pytree.tree_map_only(TensorPlaceholder, lambda x: x._example(size), (args, kwargs))
         return action(*examples, dynamic_shapes)
 
-    for size in earlier:
+    if not any(-1 in x.shape and x._example_shape is None for x in placeholders):
+        return attempt(0)
+    failures = []
+    for size in _STAND_IN_SIZES:
         try:
             return attempt(size)
-        except CaptureError:
-            continue
-    return attempt(last)
+        except CaptureError as error:
+            failures.append(error)
+    raise CaptureError(
+        f"the model accepts none of {_STAND_IN_SIZES} for a placeholder's sizes of -1. Write out the sizes "
+        f"that the model fixes, or use TensorPlaceholder.like with an example. The first try: {failures[0]}"
+    ) from failures[0]
 
 
 def compile(
@@ -129,6 +133,7 @@ def compile(
     verbose: bool = False,
     use_make_fx: bool = False,
     backend: str | OutputType | None = None,
+    tosa_target: TosaTarget | str | None = None,
     example_kwargs: Mapping[str, Any] | None = None,
     dynamic_shapes: Any = None,
 ) -> Any:
@@ -153,13 +158,21 @@ def compile(
     methods = {"forward": None} if example_args is None else ExampleArgs.get(example_args)._methods
 
     if backend:
-        if kind != "linalg" or len(methods) != 1:
-            raise ArgumentError("an Executable is one method of the model, compiled through linalg")
+        if len(methods) != 1:
+            raise ArgumentError("an Executable is one method of the model; compile each by itself")
         ((method, args),) = methods.items()
         function = model if method == "forward" else Model(model, method).function
 
         def build(args: Any, kwargs: Any, declared: Any) -> Any:
-            return _compile.compile(function, args, kwargs, backend=str(backend), dynamic_shapes=declared)
+            return _compile.compile(
+                function,
+                args,
+                kwargs,
+                backend=str(backend),
+                output_type=kind,
+                tosa_target=tosa_target,
+                dynamic_shapes=declared,
+            )
 
         return _with_examples(build, args, example_kwargs, dynamic_shapes)
 
@@ -175,4 +188,4 @@ def compile(
         if verbose:
             print(f"torch dialect of '{method}', as imported:", file=sys.stderr)
             print(lower_captured({method: functions[method]}, "raw", external_weights=True), file=sys.stderr)
-    return lower_captured(functions, kind, legal_ops)
+    return lower_captured(functions, kind, legal_ops, tosa_target=tosa_target_for(kind, tosa_target))

@@ -2,6 +2,8 @@
 
 #include "mlir/Dialect/Func/Extensions/InlinerExtension.h"
 #include "mlir/Dialect/Tensor/IR/TensorInferTypeOpInterfaceImpl.h"
+#include "mlir/Dialect/Tosa/IR/TosaOps.h"
+#include "mlir/Dialect/Tosa/Transforms/Passes.h"
 #include "mlir/Tools/mlir-opt/MlirOptMain.h"
 
 using namespace mlir;
@@ -11,9 +13,9 @@ int main(int argc, char **argv) {
   registry
       .insert<affine::AffineDialect, arith::ArithDialect, cf::ControlFlowDialect, func::FuncDialect,
               linalg::LinalgDialect, math::MathDialect, memref::MemRefDialect, scf::SCFDialect,
-              tensor::TensorDialect, vector::VectorDialect, kiln::torch::TorchDialect,
-              kiln::torch::TorchConversionDialect, kiln::iree::FlowDialect, kiln::iree::HalDialect,
-              kiln::iree::StreamDialect>();
+              tensor::TensorDialect, tosa::TosaDialect, vector::VectorDialect,
+              kiln::torch::TorchDialect, kiln::torch::TorchConversionDialect,
+              kiln::iree::FlowDialect, kiln::iree::HalDialect, kiln::iree::StreamDialect>();
   func::registerInlinerExtension(registry);
   tensor::registerInferTypeOpInterfaceExternalModels(registry);
 
@@ -22,6 +24,9 @@ int main(int argc, char **argv) {
   registerInlinerPass();
   registerStripDebugInfoPass();
   registerSymbolDCEPass();
+  registerSymbolPrivatizePass();
+  tosa::registerTosaAttachTarget();
+  tosa::registerTosaValidation();
   kiln::registerPipelines();
 
   llvm::cl::opt<bool> listOperators("list-operators",

@@ -14,4 +14,9 @@ using LowerOp = function_ref<std::optional<Lowered>(Operation *)>;
 /// Emits one error for each op that cannot be lowered.
 LogicalResult convertFunction(func::FuncOp function, LowerOp lower);
 
+/// Puts each torch op's name and types into its location, for a later stage that may refuse it.
+void nameLocations(func::FuncOp function);
+/// Starts the error for the torch op that such a location names.
+InFlightDiagnostic emitRefusal(Location loc);
+
 } // namespace kiln

@@ -7,6 +7,8 @@ namespace kiln {
 
 /// Marks the function arguments whose values are fixed at compile time.
 constexpr StringLiteral kWeightAttribute = "kiln.weight";
+/// Marks the function that computes weights at compile time.
+constexpr StringLiteral kPrepareAttribute = "kiln.prepare";
 bool isWeight(Value value);
 
 /// Whether `op` only rearranges or broadcasts the elements of its one input.

@@ -235,7 +235,7 @@ bool Builder::requireAtLeast(const Size &size, int64_t minimum, StringRef messag
 
 void Builder::requireNone(const Tensor &input, function_ref<Scalar(Scalar)> isBad,
                           StringRef message) {
-  if (input.isEmpty())
+  if (input.isEmpty() || !checksValues)
     return;
   Type flag = getIntegerType(32, /*isSigned=*/true);
   Tensor found = reduce(fill({}, constant(0, flag)), input.shape(),

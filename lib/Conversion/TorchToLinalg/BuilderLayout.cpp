@@ -71,6 +71,30 @@ Tensor Builder::reshape(const Tensor &input, const Indices &shape) {
   return wrap(result, input.dtype(), shape);
 }
 
+Tensor Builder::transpose(const Tensor &input, ArrayRef<int64_t> order) {
+  if (isIdentityPermutation(order))
+    return input;
+  Tensor result =
+      empty(Shape(applyPermutation(ArrayRef<Size>(input.shape()), order)), input.dtype());
+  if (result.isEmpty())
+    return result;
+  return wrap(linalg::TransposeOp::create(*this, input, result, order)->getResult(0), input.dtype(),
+              result.shape());
+}
+
+Tensor Builder::concat(ArrayRef<Tensor> inputs, int64_t dim) {
+  Indices shape = inputs[0].shape().with(dim, 0);
+  SmallVector<Value> pieces;
+  for (const Tensor &input : inputs) {
+    shape[dim] = shape[dim] + input.size(dim);
+    if (!input.isEmpty())
+      pieces.push_back(input);
+  }
+  if (pieces.empty())
+    return empty(shape, inputs[0].dtype());
+  return wrap(createOrFold<tensor::ConcatOp>(dim, pieces), inputs[0].dtype(), shape);
+}
+
 Tensor Builder::slice(const Tensor &input, const Indices &offsets, const Indices &shape,
                       const Indices &steps) {
   if (input.isEmpty() || llvm::is_contained(staticShape(shape), 0))
@@ -85,6 +109,8 @@ Tensor Builder::insertSlice(const Tensor &source, const Tensor &target, const In
                             const Indices &steps) {
   if (source.isEmpty())
     return target;
+  if (llvm::equal(source.shape(), target.shape(), std::mem_fn(&Size::sameAs)))
+    return source;
   // IREE gets tensor.insert_slice wrong where it has strides, or where the source is part of the
   // target.
   return generate(target.shape(), target.dtype(), [&](const Indices &at) {

@@ -1,4 +1,4 @@
-#include "Window.h"
+#include "kiln/Conversion/TorchToLinalg/Window.h"
 
 namespace kiln::to_linalg {
 
@@ -90,6 +90,10 @@ static Lowered convolution(Builder &b, Tensor input, Tensor filter, std::optiona
   if (bias && (bias->rank() != 1 || !b.requireEqual(bias->size(0), filter.size(0))))
     return refuse("'bias' must have one element for each output channel");
 
+  Indices shape = Indices{input.size(0), filter.size(0)} + outputs;
+  if (Tensor native = b.nativeConvolution(input, filter, bias, window, before, shape, groups);
+      native.isPresent())
+    return b.convert(native, b.resultDtype());
   Tensor padded = b.pad(input, before, after, b.constant(0, input.dtype()));
   Tensor result = convolve(b, padded, filter, window, outputs, groups);
   if (!bias)

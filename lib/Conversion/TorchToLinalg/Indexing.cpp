@@ -1,5 +1,5 @@
-// Ops that read at indices given by a tensor. An index out of range is clamped,
-// so that no read leaves its tensor, and fails a cf.assert.
+// Ops that read or write at indices given by a tensor. An index out of range is clamped,
+// so that no access leaves its tensor, and fails a cf.assert.
 #include "kiln/Conversion/TorchToLinalg/Builder.h"
 
 namespace kiln::to_linalg {
@@ -21,7 +21,7 @@ public:
   /// The index at `at`, within bounds.
   Size operator[](const Indices &at) const {
     Scalar index = wrapped(indices.broadcast(at));
-    return max(min(index, b->scalar(size - 1)), index.like(0)).toSize();
+    return (b->checksValues ? max(min(index, b->scalar(size - 1)), index.like(0)) : index).toSize();
   }
 
 private:
@@ -99,46 +99,159 @@ static Lowered embedding(Builder &b, Tensor weight, Tensor indices) {
   return take(b, weight, 0, indices);
 }
 
-// NumPy's advanced indexing. The indices' common shape replaces the indexed
-// dimensions if they are adjacent, and comes first otherwise.
-static Lowered index(Builder &b, Tensor input, SmallVector<std::optional<Tensor>, 4> indices) {
-  if (std::ssize(indices) > input.rank())
-    return refuse("{0} indices are too many for a tensor of rank {1}", indices.size(),
-                  input.rank());
-  indices.resize(input.rank());
-  Ints indexed;
-  Indices common, others;
-  SmallVector<CheckedIndex, 4> checked;
-  for (auto [dim, index] : llvm::enumerate(indices)) {
-    if (!index) {
-      others.push_back(input.shape()[dim]);
-      continue;
-    }
-    if (!holdsIndices(*index))
-      return refuse("indices must hold int32 or int64; a mask gives a size that depends on data");
-    auto shape = b.broadcastShapes(common, index->shape());
-    if (!shape)
-      return refuse("index shapes {0} and {1} do not broadcast", describe(common),
-                    describe(index->shape()));
-    common = *shape;
-    indexed.push_back(static_cast<int64_t>(dim));
-    checked.emplace_back(b, *index, input.shape()[dim], CheckedIndex::Negative::CountsFromEnd);
-  }
-  if (indexed.empty())
-    return input;
+using OptionalTensors = SmallVector<std::optional<Tensor>, 4>;
 
-  int64_t first = indexed.back() - indexed.front() + 1 == std::ssize(indexed) ? indexed.front() : 0;
-  int64_t end = first + std::ssize(common);
-  return b.generate(others.slice(0, first) + common + others.slice(first), input.dtype(),
-                    [&](const Indices &at) {
-                      Indices source = at.slice(0, first) + at.slice(end);
-                      for (auto [dim, index] : llvm::zip(indexed, checked))
-                        source.insert(source.begin() + dim, index[at.slice(first, end)]);
-                      return input.extract(source);
-                    });
+namespace {
+
+/// NumPy's advanced indexing. The indices' common shape replaces the indexed
+/// dimensions if they are adjacent, and comes first otherwise.
+struct AdvancedIndex {
+  Ints indexed, untouched;
+  SmallVector<CheckedIndex, 4> checked;
+  Indices common, others;
+  /// Where `common` stands among `others`.
+  int64_t first = 0;
+
+  Indices shape() const { return others.slice(0, first) + common + others.slice(first); }
+
+  Lowered plan(Builder &b, const Tensor &input, OptionalTensors indices) {
+    if (std::ssize(indices) > input.rank())
+      return refuse("{0} indices are too many for a tensor of rank {1}", indices.size(),
+                    input.rank());
+    indices.resize(input.rank());
+    for (int64_t dim : llvm::seq(input.rank())) {
+      const std::optional<Tensor> &index = indices[dim];
+      (index ? indexed : untouched).push_back(dim);
+      if (!index) {
+        others.push_back(input.size(dim));
+        continue;
+      }
+      if (!holdsIndices(*index))
+        return refuse("indices must hold int32 or int64; a mask gives a size that depends on data");
+      auto both = b.broadcastShapes(common, index->shape());
+      if (!both)
+        return refuse("index shapes {0} and {1} do not broadcast", describe(common),
+                      describe(index->shape()));
+      common = *both;
+      checked.emplace_back(b, *index, input.size(dim), CheckedIndex::Negative::CountsFromEnd);
+    }
+    if (!indexed.empty() && indexed.back() - indexed.front() + 1 == std::ssize(indexed))
+      first = indexed.front();
+    return {};
+  }
+};
+
+} // namespace
+
+static Lowered index(Builder &b, Tensor input, OptionalTensors indices) {
+  AdvancedIndex index;
+  if (Lowered problem = index.plan(b, input, indices); !problem.refusal.empty())
+    return problem;
+  int64_t end = index.first + std::ssize(index.common);
+  return b.generate(index.shape(), input.dtype(), [&](const Indices &at) {
+    Indices source = at.slice(0, index.first) + at.slice(end);
+    for (auto [dim, checked] : llvm::zip(index.indexed, index.checked))
+      source.insert(source.begin() + dim, checked[at.slice(index.first, end)]);
+    return input.extract(source);
+  });
+}
+
+static Lowered indexPut(Builder &b, Tensor input, OptionalTensors indices, Tensor values,
+                        bool accumulates) {
+  AdvancedIndex index;
+  if (Lowered problem = index.plan(b, input, indices); !problem.refusal.empty())
+    return problem;
+  Indices shape = index.shape();
+  while (values.rank() > std::ssize(shape) && values.size(0).is(1))
+    values = b.reshape(values, values.shape().slice(1));
+  auto both = b.broadcastShapes(shape, values.shape());
+  if (!both || failed(verifyCompatibleShape(staticShape(*both), staticShape(shape))))
+    return refuse("'values' of shape {0} do not broadcast to {1}", describe(values.shape()),
+                  describe(shape));
+
+  Tensor rows = b.generate(index.common, torch::int64Dtype(b.getContext()), [&](const Indices &at) {
+    Size flat = 0;
+    for (auto [dim, checked] : llvm::zip(index.indexed, index.checked))
+      flat = flat * input.size(dim) + checked[at];
+    return b.scalar(flat);
+  });
+  int64_t rank = std::ssize(index.common);
+  Tensor updates = b.generate(index.common + index.others, input.dtype(), [&](const Indices &at) {
+    return values.broadcast(at.slice(rank, rank + index.first) + at.slice(0, rank) +
+                            at.slice(rank + index.first));
+  });
+  Ints order = index.indexed;
+  llvm::append_range(order, index.untouched);
+  Tensor target = b.transpose(input, order);
+  Size count = product(index.common), width = product(index.others);
+  Tensor result = b.scatter(
+      b.reshape(target, {1, product(target.shape().slice(0, std::ssize(index.indexed))), width}),
+      b.reshape(rows, {1, count}), b.reshape(updates, {1, count, width}), accumulates);
+  return b.transpose(b.reshape(result, target.shape()), invertPermutationVector(order));
+}
+
+// result[i, j, index[i, j, k]] = source[i, j, k], for dim = 2.
+template <bool accumulates>
+static Lowered scatter(Builder &b, Tensor input, Dim dim, Tensor index, Tensor source) {
+  if (!holdsIndices(index) || index.rank() != input.rank() || source.rank() != input.rank())
+    return refuse("it needs an index of int32 or int64 and a source, both of rank {0}",
+                  input.rank());
+  for (int64_t other : llvm::seq(input.rank())) {
+    Size room = other == dim ? source.size(other) : min(source.size(other), input.size(other));
+    if (!b.requireAtLeast(room - index.size(other), 0,
+                          "scatter's index is larger than its operands"))
+      return refuse("the index is larger than the input or the source in dimension {0}", other);
+  }
+  CheckedIndex checked(b, index, input.size(dim), CheckedIndex::Negative::IsError);
+  Tensor rows = b.generate(index.shape(), index.dtype(),
+                           [&](const Indices &at) { return b.scalar(checked[at]); });
+
+  Indices origin(input.rank(), 0), steps(input.rank(), 1);
+  Ints order = llvm::to_vector(llvm::seq(input.rank()));
+  std::swap(order[dim], order.back());
+  Indices touched = index.shape().with(dim, input.size(dim));
+  Tensor target = b.transpose(b.slice(input, origin, touched, steps), order);
+  Tensor updates =
+      b.transpose(b.slice(b.convert(source, input.dtype()), origin, index.shape(), steps), order);
+  Size lines = product(index.shape().with(dim, 1));
+  Tensor result = b.scatter(b.reshape(target, {lines, input.size(dim), 1}),
+                            b.reshape(b.transpose(rows, order), {lines, index.size(dim)}),
+                            b.reshape(updates, {lines, index.size(dim), 1}), accumulates);
+  return b.insertSlice(b.transpose(b.reshape(result, target.shape()), order), input, origin, steps);
+}
+
+static Lowered scatterNumber(Builder &b, Tensor input, Dim dim, Tensor index, Scalar number) {
+  return scatter<false>(b, input, dim, index, b.fill(index.shape(), number.to(input.dtype())));
+}
+
+Tensor Builder::scatter(const Tensor &target, const Tensor &indices, const Tensor &updates,
+                        bool accumulates) {
+  if (target.isEmpty() || updates.isEmpty())
+    return target;
+  auto values = [&](const Indices &sizes) {
+    return llvm::map_to_vector(sizes, [&](const Size &size) { return size.materialize(*this); });
+  };
+  scf::LoopNest nest = scf::buildLoopNest(
+      *this, getLoc(), values({0, 0, 0}), values(updates.shape()), values({1, 1, 1}), Value(target),
+      [&](OpBuilder &, Location, ValueRange loops, ValueRange carried) -> scf::ValueVector {
+        Indices from = {Size(*this, loops[0]), Size(*this, loops[1]), Size(*this, loops[2])};
+        Indices to = from.with(1, indices.extract(from.slice(0, 2)).toSize());
+        Scalar element = updates.extract(from);
+        if (accumulates) {
+          Type wide = torch::computeDtype(target.dtype());
+          Scalar old = Tensor(*this, carried[0], target.dtype(), target.shape()).extract(to);
+          element = (old.to(wide) + element.to(wide)).to(target.dtype());
+        }
+        return {tensor::InsertOp::create(*this, element, carried[0], values(to))};
+      });
+  return wrap(nest.results[0], target.dtype(), target.shape());
 }
 
 void addIndexingRules(LinalgRules &rules) {
+  rules.add({"aten.index_put", "aten.index_put.hacked_twin", "aten._unsafe_index_put"}, indexPut);
+  rules.add("aten.scatter.src", scatter<false>);
+  rules.add("aten.scatter_add", scatter<true>);
+  rules.add("aten.scatter.value", scatterNumber);
   rules.add("aten.gather", gather);
   rules.add("aten.index_select", indexSelect);
   rules.add("aten.embedding", embedding);

@@ -38,12 +38,7 @@ static Lowered permute(Builder &b, Tensor input, Ints order) {
     dim = normalizeDim(dim, input.rank()).value_or(input.rank());
   if (std::ssize(order) != input.rank() || !isPermutationVector(order))
     return refuse("'dims' is not a permutation of the {0} dimensions", input.rank());
-  Tensor result =
-      b.empty(Shape(applyPermutation(ArrayRef<Size>(input.shape()), order)), input.dtype());
-  if (result.isEmpty() || isIdentityPermutation(order))
-    return result.isEmpty() ? result : input;
-  return b.wrap(linalg::TransposeOp::create(b, input, result, order)->getResult(0), input.dtype(),
-                result.shape());
+  return b.transpose(input, order);
 }
 
 static Lowered expand(Builder &b, Tensor input, Shape shape) {
@@ -128,20 +123,14 @@ static Lowered cat(Builder &b, SmallVector<Tensor, 4> inputs, int64_t requestedD
     return refuse("'dim' is out of range: {0} for tensors of rank {1}", requestedDim,
                   inputs[0].rank());
 
-  Indices shape = inputs[0].shape().with(*dim, 0);
-  SmallVector<Value> pieces;
-  for (const Tensor &input : inputs) {
+  for (Tensor &input : inputs) {
     if (input.rank() != inputs[0].rank() ||
-        !requireSameShape(b, input.shape().with(*dim, 0), shape.with(*dim, 0)))
+        !requireSameShape(b, input.shape().with(*dim, 0), inputs[0].shape().with(*dim, 0)))
       return refuse("shapes {0} and {1} differ outside dimension {2}", describe(inputs[0].shape()),
                     describe(input.shape()), *dim);
-    shape[*dim] = shape[*dim] + input.size(*dim);
-    if (!input.isEmpty())
-      pieces.push_back(b.convert(input, b.resultDtype()));
+    input = b.convert(input, b.resultDtype());
   }
-  if (pieces.empty())
-    return b.empty(shape, b.resultDtype());
-  return b.wrap(b.createOrFold<tensor::ConcatOp>(*dim, pieces), b.resultDtype(), shape);
+  return b.concat(inputs, *dim);
 }
 
 static Lowered constantPad(Builder &b, Tensor input, Shape amounts, Scalar element) {

@@ -26,6 +26,16 @@ static Lowered times(Builder &b, Size lhs, Size rhs) { return b.scalar(lhs * rhs
 static Lowered smaller(Builder &b, Size lhs, Size rhs) { return b.scalar(min(lhs, rhs)); }
 static Lowered larger(Builder &b, Size lhs, Size rhs) { return b.scalar(max(lhs, rhs)); }
 
+template <bool isRemainder> static Lowered divideWhole(Builder &b, Operation *op) {
+  Size dividend;
+  int64_t divisor = torch::constantInt(op->getOperand(1)).value_or(0);
+  if (divisor > 0 && b.read(op->getOperand(0), dividend).empty())
+    return b.scalar(isRemainder ? dividend % divisor : dividend / divisor);
+  return lowerPointwise(b, op, ToResultDividing, isRemainder ? floorRemainder : floorDivide);
+}
+
+static Lowered negative(Builder &b, Size number) { return b.scalar(0 - number); }
+
 static Lowered assertNumber(Builder &b, Scalar condition, StringRef message) {
   b.require(condition.toBool(), message);
   return {};
@@ -51,6 +61,9 @@ void addNumberRules(LinalgRules &rules) {
   rules.add("aten.add.int", sum);
   rules.add("aten.sub.int", difference);
   rules.add("aten.mul.int", times);
+  rules.add("aten.neg.int", negative);
+  rules.addRaw("aten.floordiv.int", divideWhole<false>);
+  rules.addRaw("aten.remainder.int", divideWhole<true>);
   rules.add("prim.min.int", smaller);
   rules.add("prim.max.int", larger);
   rules.add("aten._assert_scalar", assertNumber);
@@ -68,10 +81,8 @@ void addNumberRules(LinalgRules &rules) {
   add({"aten.mul.float", "aten.mul.float_int", "aten.mul.int_float"}, ToResult,
       [](Scalar x, Scalar y) { return x * y; });
   add({"aten.div.float", "aten.div.int"}, ToFloat, [](Scalar x, Scalar y) { return x / y; });
-  add("aten.floordiv.int", ToResultDividing, floorDivide);
-  add("aten.remainder.int", ToResultDividing, floorRemainder);
   add({"aten.pow.int_to_int", "aten.pow.float"}, ToResult, power);
-  add({"aten.neg.int", "aten.neg.float"}, ToResult, [](Scalar x) { return -x; });
+  add("aten.neg.float", ToResult, [](Scalar x) { return -x; });
   add({"aten.sqrt.int", "aten.sqrt.float"}, ToFloat,
       [](Scalar x) { return x.apply<math::SqrtOp>(); });
   add("aten.floor.float", ToCommon, [](Scalar x) { return x.apply<math::FloorOp>(); });

@@ -1,4 +1,4 @@
-#include "Window.h"
+#include "kiln/Conversion/TorchToLinalg/Window.h"
 
 namespace kiln::to_linalg {
 
@@ -48,6 +48,7 @@ static Tensor positionsOfMaxima(Builder &b, const Pool &pool, const Tensor &inpu
                                 const Tensor &padded, const Tensor &maxima) {
   Type int64 = torch::int64Dtype(b.getContext());
   int64_t first = input.rank() - pool.rank();
+  Scalar none = b.scalar(product(input.shape().slice(first)));
   // Taking the smallest key gives the same answer in any order of evaluation.
   Tensor keys =
       b.reduce(b.fill(pool.shape, Scalar::highest(b, int64)), pool.size,
@@ -63,7 +64,7 @@ static Tensor positionsOfMaxima(Builder &b, const Pool &pool, const Tensor &inpu
                  }
                  Scalar key = element.isNaN().select(-b.scalar(flat), b.scalar(flat));
                  Scalar isMaximum = isInside & (equal(element, maxima[at]) | element.isNaN());
-                 return min(best, isMaximum.select(key, Scalar::highest(b, int64)));
+                 return min(best, isMaximum.select(key, none));
                });
   return b.generate(pool.shape, int64, [&](const Indices &at) { return max(keys[at], -keys[at]); });
 }
@@ -77,10 +78,12 @@ static Lowered maxPool(Builder &b, Tensor input, Ints kernel, Ints stride, Ints 
   Tensor wide = b.widen(input);
   Scalar lowest = Scalar::lowest(b, wide.dtype());
   Tensor padded = b.pad(wide, pool.before, pool.after, lowest);
-  Tensor maxima = b.reduce(b.fill(pool.shape, lowest), pool.size,
-                           [&](const Indices &at, const Indices &offset, Scalar best) {
-                             return max(best, padded.window(pool.position(at, offset)));
-                           });
+  Tensor maxima = b.nativePool(/*isMax=*/true, wide, pool, pool.before, pool.shape);
+  if (!maxima.isPresent())
+    maxima = b.reduce(b.fill(pool.shape, lowest), pool.size,
+                      [&](const Indices &at, const Indices &offset, Scalar best) {
+                        return max(best, padded.window(pool.position(at, offset)));
+                      });
   return {b.convert(maxima, input.dtype()),
           b.isResultUsed(1) ? positionsOfMaxima(b, pool, input, padded, maxima) : Value()};
 }
@@ -94,6 +97,11 @@ static Lowered averagePool(Builder &b, Tensor input, Ints kernel, Ints stride, I
   if (divisor == 0)
     return refuse("'divisor_override' is zero");
   Tensor wide = b.widen(input);
+  bool hasPadding = llvm::any_of(pool.padding, [](int64_t amount) { return amount > 0; });
+  if (!divisor && !(countPadding && hasPadding))
+    if (Tensor native = b.nativePool(/*isMax=*/false, wide, pool, pool.before, pool.shape);
+        native.isPresent())
+      return b.convert(native, input.dtype());
   Scalar zero = b.constant(0, wide.dtype());
   Tensor padded = b.pad(wide, pool.before, pool.after, zero);
   Tensor sums = b.reduce(b.fill(pool.shape, zero), pool.size,

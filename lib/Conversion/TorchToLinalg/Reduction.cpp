@@ -96,8 +96,9 @@ static Lowered scan(Builder &b, const Tensor &input, const Dims &dims, Combine c
   };
 
   Size size = input.size(dim);
-  if (size.isStatic()) {
-    for (uint64_t span = 1; span < static_cast<uint64_t>(size.staticValue()); span *= 2)
+  if (size.isStatic() || !b.hasLoops()) {
+    uint64_t longest = size.isStatic() ? size.staticValue() : std::numeric_limits<int32_t>::max();
+    for (uint64_t span = 1; span < longest; span *= 2)
       partial = widenSpan(partial, static_cast<int64_t>(span));
     return b.convert(partial, b.resultDtype());
   }

@@ -27,21 +27,22 @@ SmallVector<StringRef> operatorsLoweredToLinalg() {
   return names;
 }
 
+std::optional<Lowered> to_linalg::Builder::lower(Operation *replaced) {
+  const auto *rule = linalgRules().find(replaced);
+  if (!rule)
+    return std::nullopt;
+  if (std::string problem = resultProblem(replaced); !problem.empty())
+    return refuse("{0}", problem);
+  startReplacing(replaced);
+  return (*rule)(*this, replaced);
+}
+
 namespace {
 
 struct ConvertTorchToLinalg : impl::ConvertTorchToLinalgBase<ConvertTorchToLinalg> {
   void runOnOperation() override {
-    to_linalg::Builder builder(&getContext());
-    auto lower = [&](Operation *op) -> std::optional<Lowered> {
-      const auto *rule = linalgRules().find(op);
-      if (!rule)
-        return std::nullopt;
-      if (std::string problem = resultProblem(op); !problem.empty())
-        return refuse("{0}", problem);
-      builder.startReplacing(op);
-      return (*rule)(builder, op);
-    };
-    if (failed(convertFunction(getOperation(), lower)))
+    to_linalg::Builder builder(&getContext(), /*checksValues=*/true);
+    if (failed(convertFunction(getOperation(), [&](Operation *op) { return builder.lower(op); })))
       signalPassFailure();
   }
 };

@@ -11,11 +11,15 @@ from typing import Any
 import iree.runtime as iree
 import torch
 
-from ..errors import ExecutionError, _IndexOutOfRangeError
+from ..errors import ArgumentError, ExecutionError, _IndexOutOfRangeError
 
 _ALIGNMENT = 64
 # Workers that spin between kernels start the next one sooner than sleeping ones.
 _SPIN_MICROSECONDS = 200
+_DTYPES = {
+    **{"f16": torch.float16, "bf16": torch.bfloat16, "f32": torch.float32, "f64": torch.float64},
+    **{"i1": torch.bool, "i8": torch.int8, "i16": torch.int16, "i32": torch.int32, "i64": torch.int64},
+}
 
 
 @functools.cache
@@ -51,6 +55,19 @@ def borrow(tensor: torch.Tensor) -> Any:
     )
 
 
+def narrowed(tensor: torch.Tensor, element: str) -> torch.Tensor:
+    """The tensor with MLIR's element type `element`, which may have 32 bits for its 64."""
+    if _DTYPES[element].itemsize == tensor.itemsize:
+        return tensor
+    result = tensor.to(_DTYPES[element])
+    if not tensor.is_floating_point() and not torch.equal(result.long(), tensor):
+        raise ArgumentError(
+            "an int64 tensor holds values that do not fit int32, in which this TOSA computes; "
+            "use a target with the int64 extension"
+        )
+    return result
+
+
 def _failure(message: str) -> ExecutionError:
     return (_IndexOutOfRangeError if "out of range" in message else ExecutionError)(message)
 
@@ -67,12 +84,18 @@ class Function:
         """Which of the program's inputs it reads."""
         self.outputs: list[int] = manifest["outputs"]
         """Which of the program's outputs it writes: all but the empty ones."""
-        self.types: list[tuple[str, list[int]]] = manifest["types"]
+        self.output_types = [(_DTYPES[element], shape) for element, shape in manifest["output_types"]]
+        self._input_elements: list[str] = manifest["input_elements"]
         self._checks: list[str] = manifest["checks"]
+
+    def borrow(self, index: int, tensor: torch.Tensor) -> Any:
+        """The buffer view for the program's input number `index`."""
+        return borrow(narrowed(tensor, self._input_elements[index]))
 
     def __call__(self, inputs: Sequence[Any], outputs: Sequence[torch.Tensor]) -> None:
         """Takes the buffer views of `self.inputs`, and fills freshly allocated tensors."""
-        written = [outputs[index] for index in self.outputs]
+        wide = {i for i in self.outputs if outputs[i].itemsize != self.output_types[i][0].itemsize}
+        written = [outputs[i].to(self.output_types[i][0]) if i in wide else outputs[i] for i in self.outputs]
         if self._checks:
             written.append(torch.empty((), dtype=torch.int32, device="cpu"))
         arguments = iree.VmVariantList(len(inputs) + len(written))
@@ -88,6 +111,8 @@ class Function:
             raise _failure(assertion[1] if assertion else f"IREE failed: {error}") from None
         if self._checks and (status := int(written[-1])):
             raise _failure(self._checks[status - 1])
+        for index in wide:
+            outputs[index].copy_(written[self.outputs.index(index)])
 
 
 def load_functions(flatbuffer: bytes, *names: str) -> list[Function]:

@@ -8,6 +8,7 @@
 namespace kiln::to_linalg {
 
 class Builder;
+struct Window;
 
 /// A position in a tensor, or a shape.
 struct Indices : Shape {
@@ -26,6 +27,7 @@ public:
   Tensor(Builder &builder, Value value, Type dtype, Indices shape)
       : b(&builder), value(value), type(dtype), sizes(std::move(shape)) {}
   operator Value() const { return value; }
+  bool isPresent() const { return static_cast<bool>(value); }
 
   Type dtype() const { return type; }
   const Indices &shape() const { return sizes; }
@@ -57,7 +59,15 @@ using Step = function_ref<Scalar(const Indices &at, const Indices &inner, Scalar
 
 class Builder : public RuleBuilder {
 public:
-  using RuleBuilder::RuleBuilder;
+  /// Without `checksValues`, the values in tensors are trusted: indices are neither checked nor
+  /// clamped.
+  Builder(MLIRContext *context, bool checksValues)
+      : RuleBuilder(context), checksValues(checksValues) {}
+  virtual ~Builder() = default;
+
+  /// Lowers `op` by its rule, if it has one.
+  std::optional<Lowered> lower(Operation *op);
+
   std::string read(Value value, Tensor &out);
   std::string read(Value value, Scalar &out);
   std::string read(Value value, Size &out);
@@ -78,6 +88,8 @@ public:
 
   /// `shape` must hold as many elements as `input`.
   Tensor reshape(const Tensor &input, const Indices &shape);
+  Tensor transpose(const Tensor &input, ArrayRef<int64_t> order);
+  Tensor concat(ArrayRef<Tensor> inputs, int64_t dim);
   Tensor slice(const Tensor &input, const Indices &offsets, const Indices &shape,
                const Indices &steps);
   /// `target` with `source` in the place of that slice.
@@ -85,6 +97,28 @@ public:
                      const Indices &steps);
   /// Negative amounts cut elements off.
   Tensor pad(const Tensor &input, const Indices &before, const Indices &after, Scalar element);
+
+  // A target overrides these where it has a better form than a formula.
+
+  /// The result, of `shape`, is null if the target has no such op. `before` is the leading padding.
+  virtual Tensor nativeConvolution(const Tensor &input, const Tensor &filter,
+                                   const std::optional<Tensor> &bias, const Window &window,
+                                   const Indices &before, const Indices &shape, int64_t groups) {
+    return {};
+  }
+  /// The maximum or mean of the elements in each window, where padding does not count.
+  virtual Tensor nativePool(bool isMax, const Tensor &input, const Window &window,
+                            const Indices &before, const Indices &shape) {
+    return {};
+  }
+  /// Whether the number of steps of a loop may depend on a size.
+  virtual bool hasLoops() const { return true; }
+  /// target[n, indices[n, w], c] = updates[n, w, c], or +=, in the order of w. Indices are in
+  /// range.
+  virtual Tensor scatter(const Tensor &target, const Tensor &indices, const Tensor &updates,
+                         bool accumulates);
+
+  const bool checksValues;
 
   // Each requirement that cannot be decided now becomes a cf.assert. The ones
   // that return a bool give false if they are sure to fail.

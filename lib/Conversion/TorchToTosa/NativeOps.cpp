@@ -1,0 +1,188 @@
+// The ops for which TOSA has something better than a formula: convolution and pooling.
+// They are channels-last; the transposes around them cancel in the translation.
+#include "kiln/Conversion/Driver.h"
+#include "kiln/Conversion/TorchToLinalg/Window.h"
+#include "kiln/Passes.h"
+
+#include "mlir/Dialect/Tosa/IR/TosaOps.h"
+
+namespace kiln {
+#define GEN_PASS_DEF_CONVERTTORCHFORTOSA
+#include "kiln/Passes.h.inc"
+} // namespace kiln
+
+namespace kiln::to_linalg {
+namespace {
+
+/// A windowed op as TOSA wants it: at least two dimensions, and windows that end exactly at the
+/// padding's end.
+struct Sliding {
+  Tensor input;
+  Ints pad, stride, dilation;
+  /// Of the result, channels-last.
+  Indices shape;
+};
+
+class TosaBuilder : public Builder {
+public:
+  using Builder::Builder;
+
+  bool hasLoops() const override { return false; }
+
+  Tensor nativeConvolution(const Tensor &input, const Tensor &filter,
+                           const std::optional<Tensor> &bias, const Window &window,
+                           const Indices &before, const Indices &shape, int64_t groups) override {
+    if (!torch::isFloat(input.dtype()) || input.isEmpty())
+      return {};
+    Type dtype = input.dtype();
+    Sliding sliding = slide(input, window, before, shape, constant(0, dtype));
+    Tensor weights = channelsLast(filter),
+           offsets = bias ? convert(*bias, dtype) : fill({shape[1]}, constant(0, dtype));
+    int64_t last = weights.rank() - 1;
+    auto convolve = [&](StringRef name, const Tensor &x, const Tensor &w, const Tensor &offset) {
+      Value zero = fill({1}, constant(0, dtype));
+      return native(name, {x, w, offset, zero, zero}, sliding.shape.with(last, offset.size(0)),
+                    dtype, sliding,
+                    {{"dilation", getDenseI64ArrayAttr(sliding.dilation)},
+                     {"acc_type", TypeAttr::get(getF32Type())}});
+    };
+    if (groups > 1 && filter.size(1).is(1) && last == 3) {
+      Tensor byChannel =
+          reshape(weights, {groups, shape[1] / groups, weights.size(1), weights.size(2)});
+      return channelsFirst(convolve("tosa.depthwise_conv2d", sliding.input,
+                                    transpose(byChannel, {2, 3, 0, 1}), offsets),
+                           shape);
+    }
+    SmallVector<Tensor, 1> parts;
+    for (int64_t group : llvm::seq(groups)) {
+      auto part = [&](const Tensor &x, int64_t dim) {
+        Size size = x.size(dim) / groups;
+        return slice(x, Indices(x.rank(), 0).with(dim, size * group), x.shape().with(dim, size),
+                     Indices(x.rank(), 1));
+      };
+      parts.push_back(convolve(last == 3 ? "tosa.conv2d" : "tosa.conv3d", part(sliding.input, last),
+                               part(weights, 0), part(offsets, 0)));
+    }
+    return channelsFirst(concat(parts, last), shape);
+  }
+
+  Tensor nativePool(bool isMax, const Tensor &input, const Window &window, const Indices &before,
+                    const Indices &shape) override {
+    bool isDynamic =
+        !ShapedType::isStaticShape(staticShape(input.shape().slice(input.rank() - window.rank())));
+    if (!torch::isFloat(input.dtype()) || input.isEmpty() || window.rank() > 2 ||
+        (isDynamic && !isMax) ||
+        llvm::any_of(window.dilation, [](int64_t step) { return step != 1; }))
+      return {};
+    Indices batch(window.rank() + 2 - input.rank(), 1), batched = batch + shape;
+    Sliding sliding =
+        slide(batch.empty() ? input : reshape(input, batch + input.shape()), window,
+              Indices(batch.size(), 0) + before, batched, Scalar::lowest(*this, input.dtype()));
+    NamedAttribute kernel(
+        "kernel", getDenseI64ArrayAttr(staticShape(Indices(2 - window.rank(), 1) + window.size)));
+    Value zero = fill({1}, constant(0, input.dtype()));
+    Tensor result =
+        isMax ? native("tosa.max_pool2d", Value(sliding.input), sliding.shape, input.dtype(),
+                       sliding, kernel)
+              : native("tosa.avg_pool2d", {sliding.input, zero, zero}, sliding.shape, input.dtype(),
+                       sliding, {kernel, {"acc_type", TypeAttr::get(getF32Type())}});
+    result = channelsFirst(result, batched);
+    return batch.empty() ? result : reshape(result, shape);
+  }
+
+  // tosa.scatter forbids repeated indices, so each row of the result looks for its updates instead.
+  Tensor scatter(const Tensor &target, const Tensor &indices, const Tensor &updates,
+                 bool accumulates) override {
+    if (target.isEmpty() || updates.isEmpty())
+      return target;
+    auto hits = [&](const Indices &at, const Indices &update) {
+      return equal(indices[{at[0], update[0]}].to(torch::int64Dtype(context)), scalar(at[1]));
+    };
+    if (accumulates) {
+      Scalar zero = constant(0, torch::computeDtype(target.dtype()));
+      Tensor sums = reduce(
+          fill(target.shape(), zero), {indices.size(1)},
+          [&](const Indices &at, const Indices &update, Scalar sum) {
+            return sum +
+                   hits(at, update).select(updates[at.with(1, update[0])].to(zero.dtype()), zero);
+          });
+      return generate(target.shape(), target.dtype(),
+                      [&](const Indices &at) { return target[at].to(zero.dtype()) + sums[at]; });
+    }
+    Tensor last = reduce(fill(target.shape().slice(0, 2), scalar(-1)), {indices.size(1)},
+                         [&](const Indices &at, const Indices &update, Scalar best) {
+                           return max(best, hits(at, update).select(scalar(update[0]), scalar(-1)));
+                         });
+    return generate(target.shape(), target.dtype(), [&](const Indices &at) {
+      Scalar update = last[at.slice(0, 2)];
+      return (update < 0)
+          .select(target[at], updates.extract(at.with(1, max(update, update.like(0)).toSize())));
+    });
+  }
+
+private:
+  /// [N, C, H, W] to [N, H, W, C]. A missing H becomes 1.
+  Tensor channelsLast(const Tensor &x) {
+    Ints order = llvm::to_vector(llvm::seq(x.rank()));
+    std::rotate(order.begin() + 1, order.begin() + 2, order.end());
+    Tensor moved = transpose(x, order);
+    return x.rank() > 3 ? moved : reshape(moved, {x.size(0), 1, x.size(2), x.size(1)});
+  }
+
+  Tensor channelsFirst(const Tensor &x, const Indices &shape) {
+    Ints order = llvm::to_vector(llvm::seq(std::ssize(shape)));
+    std::rotate(order.begin() + 1, order.end() - 1, order.end());
+    return transpose(shape.size() > 3 ? x : reshape(x, {shape[0], shape[2], shape[1]}), order);
+  }
+
+  Sliding slide(const Tensor &input, const Window &window, const Indices &before,
+                const Indices &shape, Scalar padding) {
+    Ints ones(window.rank() == 1, 1);
+    Sliding sliding{{},
+                    Ints(2 * ones.size(), 0),
+                    ones,
+                    ones,
+                    Indices{shape[0]} + Indices(ones.size(), 1) + shape.slice(2) + shape[1]};
+    llvm::append_range(sliding.stride, window.stride);
+    llvm::append_range(sliding.dilation, window.dilation);
+    // Padding that is negative or dynamic cannot be the op's own.
+    Indices low(input.rank(), 0), high = low;
+    for (int64_t dim = 2; dim < input.rank(); ++dim) {
+      Size reach = (shape[dim] - 1) * window.stride[dim - 2] + window.span(dim - 2);
+      Size after = reach - before[dim] - input.size(dim);
+      for (auto [amount, apart] :
+           {std::pair(before[dim], &low[dim]), std::pair(after, &high[dim])}) {
+        bool isOwn = amount.staticValue() >= 0;
+        sliding.pad.push_back(isOwn ? amount.staticValue() : 0);
+        *apart = isOwn ? 0 : amount;
+      }
+    }
+    sliding.input = channelsLast(pad(input, low, high, padding));
+    return sliding;
+  }
+
+  Tensor native(StringRef name, ValueRange operands, const Indices &shape, Type dtype,
+                const Sliding &sliding, ArrayRef<NamedAttribute> attributes) {
+    NamedAttrList all(attributes);
+    all.set("pad", getDenseI64ArrayAttr(sliding.pad));
+    all.set("stride", getDenseI64ArrayAttr(sliding.stride));
+    Type type = RankedTensorType::get(staticShape(shape), dtype);
+    return wrap(OpBuilder::create(getLoc(), getStringAttr(name), operands, type, all.getAttrs())
+                    ->getResult(0),
+                dtype, shape);
+  }
+};
+
+struct ConvertTorchForTosa : impl::ConvertTorchForTosaBase<ConvertTorchForTosa> {
+  using Base::Base;
+
+  void runOnOperation() override {
+    nameLocations(getOperation());
+    TosaBuilder builder(&getContext(), checkValues);
+    if (failed(convertFunction(getOperation(), [&](Operation *op) { return builder.lower(op); })))
+      signalPassFailure();
+  }
+};
+
+} // namespace
+} // namespace kiln::to_linalg

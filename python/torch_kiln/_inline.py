@@ -1,0 +1,51 @@
+"""Turns a function's weight arguments into constants, which makes its module self-contained."""
+
+import re
+from typing import Any
+
+import torch
+import torch_mlir.ir as ir
+
+from ._capture.weights import Weight
+from ._runtime.iree_module import narrowed
+
+# The op that makes a constant, and the attribute that holds its value.
+_CONSTANT_OPS = {"linalg": ("arith.constant", "value"), "tosa": ("tosa.const", "values")}
+
+
+def _elements(weight: Weight, argument_type: ir.Type) -> ir.Attribute:
+    tensor = weight.tensor.detach()
+    if isinstance(argument_type, ir.RankedTensorType):
+        stored, tensor = argument_type, narrowed(tensor, str(argument_type.element_type))
+    else:
+        element = str(argument_type).partition("],")[2].removesuffix(">")
+        stored = ir.RankedTensorType.get(tensor.shape, ir.Type.parse(element))
+    if tensor.numel() == 0:
+        return ir.Attribute.parse(f"dense<> : {stored}")
+    if tensor.dtype == torch.bool:
+        # IREE cannot read a resource of bools.
+        return ir.DenseElementsAttr.get(tensor.contiguous().numpy())
+    # A copy, so that the module does not change with the model.
+    data = tensor.clone(memory_format=torch.contiguous_format).view(-1).view(torch.uint8)
+    name = "weight." + re.sub(r"[^A-Za-z0-9_.]", "_", weight.name)
+    return ir.DenseResourceElementsAttr.get_from_buffer(data.numpy(), name, stored, alignment=64)
+
+
+def inline_weights(function: Any, weights: list[Weight], output_type: str) -> None:
+    """The weights are the function's last arguments."""
+    op, attribute = _CONSTANT_OPS.get(output_type, ("torch.vtensor.literal", "value"))
+    block = function.entry_block
+    first = len(block.arguments) - len(weights)
+    with function.location, ir.InsertionPoint.at_block_begin(block):
+        for argument, weight in zip(list(block.arguments)[first:], weights, strict=True):
+            if any(True for _ in argument.uses):
+                value = {attribute: _elements(weight, argument.type)}
+                argument.replace_all_uses_with(
+                    ir.Operation.create(op, [argument.type], attributes=value).result
+                )
+        for index in reversed(range(first, len(block.arguments))):
+            block.erase_argument(index)
+        inputs = function.type.inputs[:first]
+        function.function_type = ir.TypeAttr.get(ir.FunctionType.get(inputs, function.type.results))
+    if "arg_attrs" in function.attributes:
+        del function.attributes["arg_attrs"]
