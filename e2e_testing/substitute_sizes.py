@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Sequence
 
+import torch
 import torch_mlir.ir as ir
 
 _SHAPE_ARITHMETIC = {
@@ -10,6 +11,7 @@ _SHAPE_ARITHMETIC = {
     "tosa.sub_shape": operator.sub,
     "tosa.mul_shape": operator.mul,
     "tosa.div_floor_shape": operator.floordiv,
+    "tosa.div_ceil_shape": lambda x, y: -(-x // y),
     "tosa.mod_shape": operator.mod,
     "tosa.min_shape": min,
     "tosa.max_shape": max,
@@ -17,7 +19,8 @@ _SHAPE_ARITHMETIC = {
 
 
 def _numbers(shape: ir.Value) -> list[int]:
-    return list(ir.DenseIntElementsAttr(shape.owner.attributes["values"]))
+    # The bindings read an index as unsigned.
+    return [x - (x >> 63 << 64) for x in ir.DenseIntElementsAttr(shape.owner.attributes["values"])]
 
 
 def _evaluate(op: ir.Operation) -> list[int] | None:
@@ -30,17 +33,55 @@ def _evaluate(op: ir.Operation) -> list[int] | None:
     return None
 
 
+def _windowed(op: ir.Operation, shapes: list[list[int]]) -> list[int]:
+    attributes = op.attributes
+    kernel = (
+        shapes[1][:2]
+        if "depthwise" in op.name
+        else attributes["kernel"]
+        if "pool" in op.name
+        else shapes[1][1:-1]
+    )
+    dilation = list(attributes["dilation"]) if "conv" in op.name else [1, 1]
+    pad, stride = list(attributes["pad"]), list(attributes["stride"])
+    room = [
+        size + sum(pad[2 * dim : 2 * dim + 2]) - (window - 1) * dilation[dim] - 1
+        for dim, (size, window) in enumerate(zip(shapes[0][1:-1], kernel, strict=True))
+    ]
+    channels = (shapes[2] if "conv" in op.name else shapes[0])[-1]
+    return [shapes[0][0], *(extra // step + 1 for extra, step in zip(room, stride, strict=True)), channels]
+
+
+def _infer(op: ir.Operation) -> list[int]:
+    shapes = [x.type.shape if isinstance(x.type, ir.ShapedType) else _numbers(x) for x in op.operands]
+    first, last = shapes[0], shapes[-1]
+    match op.name.removeprefix("tosa."):
+        case "reshape" | "slice":
+            return last
+        case "tile":
+            return list(map(operator.mul, first, last))
+        case "pad":
+            return [size + sum(shapes[1][2 * dim : 2 * dim + 2]) for dim, size in enumerate(first)]
+        case "transpose":
+            return [first[dim] for dim in op.attributes["perms"]]
+        case "gather":
+            return [*last, first[2]]
+        case "matmul":
+            return [*first[:2], shapes[1][2]]
+    if "stride" in op.attributes:
+        return _windowed(op, shapes)
+    if "axis" in op.attributes:
+        axis = op.attributes["axis"].value
+        first[axis] = sum(shape[axis] for shape in shapes) if op.name == "tosa.concat" else 1
+        return first
+    return list(torch.broadcast_shapes(*shapes))
+
+
 def _refine(op: ir.Operation) -> None:
-    """Infers the result's shape, which must agree with the sizes that were static."""
-    declared = op.result.type
-    (inferred,) = ir.InferShapedTypeOpInterface(op).inferReturnTypeComponents(
-        operands=list(op.operands),
-        attributes=ir.DictAttr.get({name: op.attributes[name] for name in op.attributes}),
-    )
-    assert all(old < 0 or old == new for old, new in zip(declared.shape, inferred.shape, strict=True)), str(
-        op
-    )
-    op.result.set_type(ir.RankedTensorType.get(inferred.shape, declared.element_type))
+    """The inferred shape must agree with the sizes that were static."""
+    declared, shape = op.result.type, _infer(op)
+    assert all(old < 0 or old == new for old, new in zip(declared.shape, shape, strict=True)), str(op)
+    op.result.set_type(ir.RankedTensorType.get(shape, declared.element_type))
 
 
 def substitute_sizes(module: ir.Module, shapes: Sequence[Sequence[int]]) -> None:

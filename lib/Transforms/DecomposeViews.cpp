@@ -88,8 +88,8 @@ static Value selectStart(Builder &b, Value index, Value size) {
     return index;
   // Wraps negative indices once, and sends those below -size past the end.
   for (int step = 0; step < 2; ++step) {
-    Value negative = b.call("aten.lt.int", b.getType<torch::BoolType>(), {index, 0});
-    Value flag = b.call("aten.Int.bool", b.getType<torch::IntType>(), {negative});
+    Value belowZero = b.integer("prim.max.int", b.integer("aten.sub.int", 0, index), 0);
+    Value flag = b.integer("prim.min.int", belowZero, 1);
     Value shift = step == 0 ? size : b.integer("aten.sub.int", size, index);
     index = b.integer("aten.add.int", index, b.integer("aten.mul.int", flag, shift));
   }

@@ -85,7 +85,7 @@ static Lowered convolution(Builder &b, Tensor input, Tensor filter, std::optiona
     Size room = input.size(dim + 2) + before.back() + after.back() - window.span(dim);
     if (!b.requireAtLeast(room, 0, "a convolution's window is larger than its padded input"))
       return refuse("the window is larger than the padded input");
-    outputs.push_back(max(room, 0) / window.stride[dim] + 1);
+    outputs.push_back((window.stride[dim] == 1 ? room : max(room, 0) / window.stride[dim]) + 1);
   }
   if (bias && (bias->rank() != 1 || !b.requireEqual(bias->size(0), filter.size(0))))
     return refuse("'bias' must have one element for each output channel");

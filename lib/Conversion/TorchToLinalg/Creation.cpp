@@ -19,6 +19,8 @@ static Lowered arange(Builder &b, Scalar start, Scalar end, Scalar step) {
     count = ((real(end) - real(start)) / real(step)).apply<math::CeilOp>().toSize();
   } else if (step.asConstant() > 0.0) {
     count = ceilDiv(end.toSize() - start.toSize(), step.toSize());
+  } else if (step.asConstant()) {
+    count = ceilDiv(start.toSize() - end.toSize(), 0 - step.toSize());
   } else {
     count = 0 - (start.toSize() - end.toSize()) / step.toSize();
   }

@@ -7,6 +7,29 @@ using enum Promotion;
 
 static Lowered size(Builder &b, Tensor input, Dim dim) { return b.scalar(input.size(dim)); }
 
+/// The element of a rank-0 tensor that was computed from numbers alone, or null. Models
+/// wrap sizes in such tensors, and this keeps them sizes.
+static Value numberIn(Builder &b, Value tensor, int depth = 8) {
+  if (auto fill = tensor.getDefiningOp<linalg::FillOp>())
+    return fill.value();
+  auto generic = tensor.getDefiningOp<linalg::GenericOp>();
+  if (!generic || generic.getNumLoops() > 0 || depth == 0 ||
+      !llvm::all_of(*generic.getBody(), [](Operation &op) {
+        return llvm::all_of(op.getOperandTypes(), llvm::IsaPred<IntegerType, IndexType>);
+      }))
+    return {};
+  IRMapping values;
+  for (auto [input, argument] : llvm::zip(generic.getInputs(), generic.getBody()->getArguments())) {
+    Value number = numberIn(b, input, depth - 1);
+    if (!number)
+      return {};
+    values.map(argument, number);
+  }
+  for (Operation &op : generic.getBody()->without_terminator())
+    b.clone(op, values);
+  return values.lookupOrDefault(generic.getBody()->getTerminator()->getOperand(0));
+}
+
 static Lowered item(Builder &b, Operation *op) {
   Tensor input;
   OperandReader<Builder> reader(b, op);
@@ -15,7 +38,9 @@ static Lowered item(Builder &b, Operation *op) {
   Type type = torch::builtinTypeOf(op->getResult(0).getType());
   if (!type || !b.requireEqual(product(input.shape()), 1))
     return refuse("only a tensor of one element converts to an int, a float or a bool");
-  Scalar element = input.extract(Indices(input.rank(), 0));
+  Value known = torch::isFloat(input.dtype()) ? Value() : numberIn(b, input);
+  Scalar element =
+      known ? Scalar(b, known, input.dtype()) : input.extract(Indices(input.rank(), 0));
   return element.to(type.isInteger(64) ? torch::int64Dtype(b.getContext()) : type);
 }
 

@@ -1,3 +1,4 @@
+#include "kiln/Conversion/Driver.h"
 #include "kiln/Passes.h"
 
 #include "mlir/Dialect/Tosa/IR/TargetEnv.h"
@@ -73,7 +74,10 @@ struct ChooseTosaTarget : impl::ChooseTosaTargetBase<ChooseTosaTarget> {
 
   /// The validator decides, so that the choice cannot disagree with it.
   bool fits(const Target &target) {
-    ScopedDiagnosticHandler silence(&getContext(), [](Diagnostic &) {});
+    complaints.clear();
+    ScopedDiagnosticHandler collect(&getContext(), [&](Diagnostic &diagnostic) {
+      complaints.try_emplace(diagnostic.getLocation(), StringRef(diagnostic.str()).trim().str());
+    });
     getOperation()->setAttr(tosa::TargetEnvAttr::name, target.attribute(&getContext()));
     OpPassManager validation(ModuleOp::getOperationName());
     validation.addPass(tosa::createTosaValidation({.strictOpSpecAlignment = true}));
@@ -96,9 +100,15 @@ struct ChooseTosaTarget : impl::ChooseTosaTargetBase<ChooseTosaTarget> {
       shrink(profiles.empty(), [&](Target &next) { llvm::erase(next.profiles, profile); });
     shrink(version.empty(), [](Target &next) { next.version = SpecificationVersion::V_1_0; });
     shrink(level.empty(), [](Target &next) { next.level = Level::eightK; });
-    getOperation()->setAttr(tosa::TargetEnvAttr::name, target->attribute(&getContext()));
     getOperation()->setAttr("kiln.tosa_target", StringAttr::get(&getContext(), target->describe()));
+    if (fits(*target))
+      return;
+    for (const auto &[loc, complaint] : complaints)
+      emitRefusal(loc) << "it does not fit the TOSA target: " << complaint;
+    signalPassFailure();
   }
+
+  llvm::MapVector<Location, std::string> complaints;
 };
 
 struct DropPlainTosaTarget : impl::DropPlainTosaTargetBase<DropPlainTosaTarget> {

@@ -64,11 +64,24 @@ Value Emitter::sizeValue(Value size) {
   }
   if (isa_and_nonnull<arith::IndexCastOp>(op))
     return operandOf(op->getOperand(0));
+  // TOSA's constants and dividends should not be negative.
+  if (auto offset = isa_and_nonnull<arith::AddIOp>(op) ? getConstantIntValue(op->getOperand(1))
+                                                       : std::nullopt;
+      offset.value_or(0) < 0)
+    return shapeOp("sub_shape", 1, {operandOf(op->getOperand(0)), shapeValue(Size(-*offset))});
+  if (isa_and_nonnull<arith::FloorDivSIOp>(op)) {
+    Size dividend(*this, op->getOperand(0));
+    auto part = [&](StringRef rounding, const Size &amount) {
+      return shapeOp(rounding, 1, {shapeValue(max(amount, 0)), operandOf(op->getOperand(1))});
+    };
+    return shapeOp("sub_shape", 1,
+                   {part("div_floor_shape", dividend), part("div_ceil_shape", 0 - dividend)});
+  }
   StringRef name = StringSwitch<StringRef>(op ? op->getName().getStringRef() : "")
                        .Case("arith.addi", "add_shape")
                        .Case("arith.subi", "sub_shape")
                        .Case("arith.muli", "mul_shape")
-                       .Cases({"arith.divui", "arith.floordivsi"}, "div_floor_shape")
+                       .Case("arith.divui", "div_floor_shape")
                        .Case("arith.remui", "mod_shape")
                        .Case("arith.minsi", "min_shape")
                        .Case("arith.maxsi", "max_shape")
@@ -271,6 +284,22 @@ Array Emitter::stridedSlice(Array x, const Shape &offsets, const Shape &shape, c
 }
 
 Array Emitter::pad(const Array &x, const Shape &before, const Shape &after, const Array &element) {
+  // MLIR 22 wants constant amounts. A margin of 1 more keeps the pieces from being empty.
+  for (int64_t dim : llvm::seq(x.rank())) {
+    if (before[dim].isStatic() && after[dim].isStatic())
+      continue;
+    auto with = [&](Shape sizes, const Size &size) { return sizes[dim] = size, sizes; };
+    auto margin = [&](const Size &size) {
+      return broadcast(element.moved({}, x.rank()), with(x.shape, size + 1));
+    };
+    Array joined = concat({margin(before[dim]), x, margin(after[dim])}, dim);
+    Array padded = slice(joined, with(Shape(x.rank(), 0), 1),
+                         with(x.shape, x.shape[dim] + before[dim] + after[dim]));
+    return pad(padded, with(before, 0), with(after, 0), element);
+  }
+  if (llvm::all_of(llvm::concat<const Size>(before, after),
+                   [](const Size &amount) { return amount.is(0); }))
+    return x;
   // MLIR 22 counts the two amounts of each dimension against the highest rank.
   if (2 * x.rank() > kHighestRank) {
     Array result = x;

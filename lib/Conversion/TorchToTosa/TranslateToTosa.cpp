@@ -13,11 +13,16 @@ namespace kiln {
 
 namespace kiln::to_tosa {
 
+/// More than one sweep, since a size may be measured just before the op that gives its tensor.
 static void eraseDeadOps(func::FuncOp function) {
-  function.walk<WalkOrder::PostOrder, ReverseIterator>([](Operation *op) {
-    if (isOpTriviallyDead(op))
-      op->erase();
-  });
+  for (bool changed = true; std::exchange(changed, false);) {
+    function.walk<WalkOrder::PostOrder, ReverseIterator>([&](Operation *op) {
+      if (isOpTriviallyDead(op)) {
+        op->erase();
+        changed = true;
+      }
+    });
+  }
 }
 
 /// In a TOSA graph each output is a tensor of its own, not an input or another output.
@@ -78,6 +83,8 @@ struct TranslateToTosa : impl::TranslateToTosaBase<TranslateToTosa> {
         if (std::string problem = problemWith(value); !problem.empty())
           refuse(loc, problem);
     };
+    if (llvm::any_of(function.getArgumentTypes(), std::mem_fn(&Type::isIntOrFloat)))
+      refuse(function.getLoc(), "TOSA has no number arguments; pass a tensor");
     for (BlockArgument argument : function.getArguments())
       if (!isWeight(argument) || !argument.use_empty())
         check(argument, function.getLoc());
@@ -163,6 +170,11 @@ struct TranslateToTosa : impl::TranslateToTosaBase<TranslateToTosa> {
     DominanceInfo dominance;
     eliminateCommonSubExpressions(rewriter, dominance, function);
     separateResults(body.getTerminator());
+    function.walk([&](Operation *op) {
+      StringRef dialect = op->getName().getDialectNamespace();
+      if (!checkValues && !llvm::is_contained({"tosa", "func", "torch", "torch_c"}, dialect))
+        refuse(op->getLoc(), "TOSA has nothing for " + op->getName().getStringRef());
+    });
   }
 
   void runOnOperation() override {
