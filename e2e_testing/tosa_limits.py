@@ -11,13 +11,19 @@ LIMITS = [
         "TOSA has no float64",
         BOTH,
         LoweringError,
-        [name for name in CASES if "float64" in name] + ["var_large_mean", "size_results"],
+        [name for name in CASES if "float64" in name] + ["var_large_mean"],
     ),
     (
         "every dimension of a TOSA tensor is at least 1",
         BOTH,
         LoweringError,
         [name for name in CASES if "empty" in name] + ["softmax_degenerate"],
+    ),
+    (
+        "TOSA has no float64, for a float computed from dynamic sizes",
+        ["tosa"],
+        LoweringError,
+        ["size_results"],
     ),
     ("pow may be off by several ulps", BOTH, AssertionError, ["powers_are_exact"]),
     (

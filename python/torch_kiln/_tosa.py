@@ -33,7 +33,7 @@ class TosaTarget:
     extensions: Sequence[str] | None = None
     level: str | None = None
     allow_narrowing: bool = False
-    """Compute float64 as float32, and int64 as int32 where the target lacks it, even if values may not fit."""
+    """Compute in 32 bits where the target has no 64, even if the values may not fit."""
 
     def __post_init__(self) -> None:
         for part, known in _KNOWN.items():

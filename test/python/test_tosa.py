@@ -116,7 +116,7 @@ def test_float64_is_narrowed_only_when_allowed():
 
 def test_version_1_0_needs_static_sizes_which_an_executable_supplies():
     options = {"tosa_target": "1.0", "dynamic_shapes": [{0: Dim("n")}]}
-    with pytest.raises(LoweringError, match="dynamic sizes need TOSA 1.1's shape extension"):
+    with pytest.raises(LoweringError, match=r"dynamic sizes need TOSA 1\.1's shape extension"):
         lower(torch.tanh, X, **options)
     model = nn.Linear(3, 2)
     compiled = torch_kiln.compile(model, (X,), output_type="tosa", **options)
