@@ -23,3 +23,13 @@ def _parameter(case, target):
 )
 def test_op(case, target):
     run_case(case, target)
+
+
+@pytest.mark.parametrize("registers", [(512, 32), (128, 32)], ids=["avx512", "neon"])
+@pytest.mark.parametrize(
+    "name", ["linear_257x9x67", "linear_large_weights", "bmm_dynamic", "block_depthwise"]
+)
+def test_tiles_for_other_vector_registers(name, registers, monkeypatch):
+    """LLVM splits or joins the vectors, so these tiles run on any CPU."""
+    monkeypatch.setattr("torch_kiln._cpu._vector_registers", lambda: registers)
+    run_case(CASES[name], "cpu")

@@ -28,9 +28,17 @@ def check(path: str) -> bool:
     return done.returncode == 0
 
 
+def without_covered_headers(paths: list[str]) -> list[str]:
+    """A header is checked along with any file that includes it."""
+    included = {
+        Path(name).name for path in paths for name in re.findall(r'#include "(.*)"', Path(path).read_text())
+    }
+    return [path for path in paths if Path(path).name not in included]
+
+
 def main() -> None:
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        passed = list(pool.map(check, sys.argv[1:]))
+        passed = list(pool.map(check, without_covered_headers(sys.argv[1:])))
     print(f"clang-tidy: {sum(passed)} of {len(passed)} files are clean")
     sys.exit(not all(passed))
 

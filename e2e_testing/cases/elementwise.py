@@ -245,3 +245,8 @@ case(
     lambda x: [y.floor().long() for y in (2**x, (2**x).log2(), (10**x).log10(), 3**x)],
     exactly([0.0, 1.0, 3.0, 5.0, 9.0]),
 )
+case(
+    "compare_uint8_out_of_range",
+    lambda x: (x > 300, x == -1, x < -2, x >= 256),
+    exactly([0, 44, 100, 255], torch.uint8),
+)

@@ -74,7 +74,14 @@ def test_version_1_0_has_int32_in_the_signature_and_the_executable_does_not():
 
 
 @pytest.mark.parametrize(
-    "model", [torch.sum, lambda x: x * x > 9, lambda x: (x + 1).float(), lambda x: x.float().long()]
+    "model",
+    [
+        torch.sum,
+        lambda x: x * x > 9,
+        lambda x: (x * x // 2**32).int(),
+        lambda x: (x + 1).float(),
+        lambda x: x.float().long(),
+    ],
 )
 def test_int64_data_is_never_truncated_in_silence(model):
     large = torch.tensor([2**31 - 1, 2**30])

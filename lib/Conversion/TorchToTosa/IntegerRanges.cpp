@@ -172,7 +172,7 @@ void IntegerRanges::visit(Operation *op) {
   bool makesMask = comparison && comparison.getPredicate() == arith::CmpIPredicate::ne &&
                    matchPattern(comparison.getRhs(), m_Zero());
   bool shows = isa<func::ReturnOp, torch::FromBuiltinTensorOp, arith::SIToFPOp>(op) ||
-               (comparison && !makesMask && !handlesIndices(op));
+               (((comparison && !makesMask) || isa<arith::TruncIOp>(op)) && !handlesIndices(op));
   if (!readsTruncated || !shows)
     return;
   for (Value operand : op->getOperands())
