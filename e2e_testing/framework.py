@@ -18,16 +18,21 @@ import torch_kiln
 from .reference_model import on_reference_model
 
 
-def _on_cpu(output_type: str) -> Callable[..., Any]:
+def _on(backend: str, output_type: str = "linalg") -> Callable[..., Any]:
     return lambda model, args, dynamic: torch_kiln.compile(
-        model, args, output_type=output_type, dynamic_shapes=dynamic
+        model, args, backend=backend, output_type=output_type, dynamic_shapes=dynamic
     )
 
 
 # A target turns a model, its examples and its dynamic shapes into something to call.
 TARGETS: dict[str, Callable[..., Callable[..., Any]]] = {
-    "cpu": _on_cpu("linalg"),
-    "tosa": _on_cpu("tosa"),
+    "cpu": _on("cpu"),
+    "reference": _on("reference"),
+    "vulkan": _on("vulkan"),
+    "cuda": _on("cuda"),
+    "tosa": _on("cpu", "tosa"),
+    "tosa_vulkan": _on("vulkan", "tosa"),
+    "tosa_cuda": _on("cuda", "tosa"),
     "reference_model": lambda model, args, dynamic: on_reference_model(model, torch_kiln.TosaTarget()),
 }
 

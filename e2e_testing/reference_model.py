@@ -74,7 +74,7 @@ def on_reference_model(model: Any, target: torch_kiln.TosaTarget) -> Callable[..
         # The new values of mutated inputs are simply further results here.
         pure = dataclasses.replace(captured, interface=dataclasses.replace(interface, mutated=()))
         module = lower_captured({"forward": pure}, "tosa", tosa_target=target)
-        outputs = run_module(module, inputs, [output.dtype for output in interface.outputs])
+        outputs = run_module(module, inputs, [getattr(torch, output.dtype) for output in interface.outputs])
         for index, value in zip(reversed(interface.mutated), reversed(outputs), strict=False):
             inputs[index].copy_(value)
         return interface.results.fill(outputs)

@@ -91,6 +91,7 @@ def HoistWeightWork : Pass<"kiln-hoist-weight-work", "mlir::ModuleOp"> {
 
 def ExpandMath : Pass<"kiln-expand-math", "mlir::func::FuncOp"> {
   let summary = "Write out the scalar functions that IREE lacks or computes inexactly";
+  let options = [Option<"hasFloat64", "float64", "bool", "true", "The device computes in float64">];
   let dependentDialects = linalgDialects;
 }
 
@@ -112,14 +113,41 @@ def GenerateCpuKernels : Pass<"kiln-generate-cpu-kernels", "mlir::ModuleOp"> {
   ]);
 }
 
+def NarrowContractions : Pass<"kiln-narrow-contractions", "mlir::func::FuncOp"> {
+  let summary = "Let contractions read 16-bit floats themselves, as tensor cores need";
+}
+
+def RefuseMissingTypes : Pass<"kiln-refuse-missing-types", "mlir::ModuleOp"> {
+  let summary = "Report each op of @forward that a device could compute only in a narrower type";
+  let options = [ListOption<"lacks", "lacks", "std::string", "Dtypes, like float64">];
+}
+
+def GenerateGpuKernels : Pass<"kiln-generate-gpu-kernels", "mlir::ModuleOp"> {
+  let summary = "Replace the tensor ops of @forward with GPU kernels";
+  let options = [
+    Option<"isVulkan", "vulkan", "bool", "false", "For Vulkan instead of CUDA">,
+    ListOption<"tensorCores", "tensor-cores", "std::string", "Elements, like f16, whose matmuls IREE compiles">
+  ];
+  let dependentDialects = !listconcat(linalgDialects, [
+    "kiln::iree::CodegenDialect", "kiln::iree::FlowDialect", "kiln::iree::GpuDialect",
+    "kiln::iree::StreamDialect", "mlir::affine::AffineDialect", "mlir::memref::MemRefDialect"
+  ]);
+}
+
 def RuntimeInterface : Pass<"kiln-runtime-interface", "mlir::ModuleOp"> {
-  let summary = "Give functions the calling convention of an Executable";
+  let summary = "Make one function the module's entry, with the calling convention of an Executable";
   let description = [{
-    Unused arguments and empty results go. Checks of tensor values become a last result, the
-    status word. Each result is written to a buffer that the caller passes. A JSON manifest in
-    the function's reflection data tells the runtime all this.
+    Unused arguments and empty results go, and weights become named parameters. Checks of tensor
+    values become a last result, the status word. Each result is written to a buffer that the
+    caller passes. A JSON manifest in the function's reflection data tells the runtime all this.
   }];
-  let dependentDialects = !listconcat(linalgDialects, ["kiln::iree::HalDialect"]);
+  let options = [
+    Option<"entry", "entry", "std::string", "\"forward\"", "The function; the others are removed">,
+    ListOption<"unsized", "unsized", "unsigned", "Results whose size the caller cannot know, which IREE allocates">
+  ];
+  let dependentDialects = !listconcat(linalgDialects, [
+    "kiln::iree::FlowDialect", "kiln::iree::HalDialect", "kiln::iree::UtilDialect"
+  ]);
 }
 
 #endif

@@ -1,5 +1,9 @@
 #include "kiln/Passes.h"
 
+#include "mlir/Conversion/TosaToArith/TosaToArith.h"
+#include "mlir/Conversion/TosaToLinalg/TosaToLinalg.h"
+#include "mlir/Conversion/TosaToSCF/TosaToSCF.h"
+#include "mlir/Conversion/TosaToTensor/TosaToTensor.h"
 #include "mlir/Dialect/Tosa/Transforms/Passes.h"
 
 namespace kiln {
@@ -42,6 +46,13 @@ struct CpuOptions : PassPipelineOptions<CpuOptions> {
   Option<unsigned> vectorBits{*this, "vector-bits", llvm::cl::init(256)};
   Option<unsigned> vectorRegisters{*this, "vector-registers", llvm::cl::init(16)};
   Option<unsigned> threads{*this, "threads", llvm::cl::init(1)};
+};
+
+struct GpuOptions : PassPipelineOptions<GpuOptions> {
+  Option<bool> isVulkan{*this, "vulkan", llvm::cl::desc("For Vulkan instead of CUDA")};
+  Option<bool> fromTosa{*this, "tosa", llvm::cl::desc("The input is TOSA")};
+  ListOption<std::string> lacks{*this, "lacks", llvm::cl::desc("Dtypes, like float64")};
+  ListOption<std::string> tensorCores{*this, "tensor-cores", llvm::cl::desc("Elements, like f16")};
 };
 
 } // namespace
@@ -93,10 +104,15 @@ static void buildTosaPipeline(OpPassManager &pm, const TosaOptions &options) {
   pm.addPass(createDropPlainTosaTarget());
 }
 
-static void buildCpuPipeline(OpPassManager &pm, const CpuOptions &options) {
-  addCleanup(pm);
+static void addLinalgToRun(OpPassManager &pm) {
+  pm.addPass(createInlinerPass());
+  pm.addNestedPass<func::FuncOp>(createCSEPass());
   pm.addNestedPass<func::FuncOp>(createFoldBatchNorm());
   buildLinalgPipeline(pm);
+}
+
+static void buildCpuPipeline(OpPassManager &pm, const CpuOptions &options) {
+  addLinalgToRun(pm);
   // Hoisting comes before fusion, which would mix work on weights into the kernels,
   // and again at the end, for the packing that the kernels need.
   pm.addPass(createHoistWeightWork({.keepViews = true}));
@@ -108,7 +124,33 @@ static void buildCpuPipeline(OpPassManager &pm, const CpuOptions &options) {
   addCleanup(pm);
   pm.addPass(createHoistWeightWork());
   addCleanup(pm);
-  pm.addPass(createRuntimeInterface());
+}
+
+/// With MLIR's own conversions, as IREE would.
+static void addTosaToLinalg(OpPassManager &pm) {
+  OpPassManager &functions = pm.nest<func::FuncOp>();
+  functions.addPass(tosa::createTosaOptionalDecompositionsPass());
+  functions.addPass(tosa::createTosaToLinalgNamed());
+  functions.addPass(tosa::createTosaToLinalg());
+  functions.addPass(createTosaToSCFPass());
+  functions.addPass(createTosaToTensorPass());
+  functions.addPass(createTosaToArithPass({.includeApplyRescale = true}));
+  addCleanup(pm);
+}
+
+static void buildGpuPipeline(OpPassManager &pm, const GpuOptions &options) {
+  SmallVector<std::string> lacks = llvm::to_vector(options.lacks);
+  (options.fromTosa ? addTosaToLinalg : addLinalgToRun)(pm);
+  pm.addNestedPass<func::FuncOp>(createNarrowContractions());
+  addCleanup(pm);
+  pm.addPass(createHoistWeightWork());
+  pm.addPass(createRefuseMissingTypes({lacks}));
+  pm.addNestedPass<func::FuncOp>(createFuseElementwise());
+  pm.addNestedPass<func::FuncOp>(createExpandMath(
+      {!llvm::is_contained(lacks, "float64") && !llvm::is_contained(lacks, "int64")}));
+  addCleanup(pm);
+  pm.addPass(createGenerateGpuKernels({options.isVulkan, llvm::to_vector(options.tensorCores)}));
+  addCleanup(pm);
 }
 
 void registerPipelines() {
@@ -128,6 +170,9 @@ void registerPipelines() {
   PassPipelineRegistration<CpuOptions>("kiln-cpu-pipeline",
                                        "Lower the torch dialect to IREE's input, tuned for a CPU",
                                        buildCpuPipeline);
+  PassPipelineRegistration<GpuOptions>("kiln-gpu-pipeline",
+                                       "Lower torch or TOSA to IREE's input, tuned for a GPU",
+                                       buildGpuPipeline);
 }
 
 } // namespace kiln

@@ -26,21 +26,9 @@ protected:
     return {b.memory(view.buffer.value), b.import(view.offset), b.import(view.strides)};
   }
 
-  /// Divides `flat` by `extent`, and returns the remainder.
-  Size peel(Size &flat, const Size &extent) {
-    if (extent.is(1))
-      return 0;
-    Value dividend = flat.materialize(b), divisor = extent.materialize(b);
-    flat = Size(b, b.createOrFold<arith::DivUIOp>(dividend, divisor));
-    return {b, b.createOrFold<arith::RemUIOp>(dividend, divisor)};
-  }
-
   /// The index of each of `loops` in iteration `flat` of them all.
-  Shape unflatten(Size flat, const Loops &loops) {
-    Shape indices(loops.size());
-    for (int64_t i = std::ssize(loops) - 1; i >= 0; --i)
-      indices[i] = i == 0 ? flat : peel(flat, extents[loops[i]]);
-    return indices;
+  Shape unflatten(const Size &flat, const Loops &loops) {
+    return b.unflatten(flat, llvm::map_to_vector(loops, [&](int64_t i) { return extents[i]; }));
   }
 
   static Size distance(const Memory &memory, const Loops &loops, const Shape &indices) {
@@ -110,7 +98,7 @@ public:
     Memory source = import(nest.inputs[*nest.shared]);
     Value packed = b.memory({});
     Shape bounds = reductionExtents(), steps = contiguousStrides(bounds);
-    Size item = b.item(), batch = item, first = firstColumn(peel(batch, b.import(s.panels)));
+    Size item = b.item(), batch = item, first = firstColumn(b.peel(batch, b.import(s.panels)));
     Size base = source.offset + distance(source, s.batchLoops, unflatten(batch, s.batchLoops));
     auto type = VectorType::get(s.lanes, elementOf(packed));
 
@@ -148,8 +136,8 @@ public:
           b.getI64IntegerAttr(64));
 
     Size batch = b.item(), panels = b.import(s.panels), tiles = b.import(s.tiles);
-    Size firstPanel = peel(batch, b.import(s.panelGroups)) * s.panelsPerItem;
-    Size firstTile = peel(batch, b.import(s.tileGroups)) * s.tilesPerItem;
+    Size firstPanel = b.peel(batch, b.import(s.panelGroups)) * s.panelsPerItem;
+    Size firstTile = b.peel(batch, b.import(s.tileGroups)) * s.tilesPerItem;
     Shape batchAt = unflatten(batch, s.batchLoops);
     for (Memory &memory : llvm::concat<Memory>(inputs, MutableArrayRef(output)))
       memory.offset = memory.offset + distance(memory, s.batchLoops, batchAt);

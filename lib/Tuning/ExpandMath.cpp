@@ -23,7 +23,14 @@ static Scalar roundToBFloat16(ImplicitLocOpBuilder &b, Scalar x) {
       .bitcast(b.getBF16Type());
 }
 
-static Scalar expand(ImplicitLocOpBuilder &b, Operation *op) {
+/// The functions that need more than float32 to be exact, as well as float32 can do them.
+static Scalar withoutFloat64(Operation *op, Scalar x, Scalar y) {
+  if (!isa<math::PowFOp>(op))
+    return {};
+  return signedPower(x, y, (y * magnitude(x).apply<math::LogOp>()).apply<math::ExpOp>());
+}
+
+static Scalar expand(ImplicitLocOpBuilder &b, Operation *op, bool hasFloat64) {
   Type from = op->getOperand(0).getType(), to = op->getResult(0).getType();
   Scalar x(b, op->getOperand(0), from), y(b, op->getOperands().back(), from);
   if (isa<arith::ExtFOp>(op) && from.isBF16() && to.isF32())
@@ -38,6 +45,8 @@ static Scalar expand(ImplicitLocOpBuilder &b, Operation *op) {
     return {};
   if (Scalar derived = deriveMath(op, x, y); derived.isPresent())
     return derived;
+  if (!hasFloat64 && from.isF32())
+    return withoutFloat64(op, x, y);
   Scalar wide =
       float64Math(op, x.to(b.getF64Type()), y.to(b.getF64Type()), from.isF32() ? 128 : 1024);
   return wide.isPresent() ? wide.to(from) : wide;
@@ -46,14 +55,16 @@ static Scalar expand(ImplicitLocOpBuilder &b, Operation *op) {
 namespace {
 
 struct ExpandMath : impl::ExpandMathBase<ExpandMath> {
+  using Base::Base;
+
   void runOnOperation() override {
     // Derived functions use the base ones, which the second sweep expands.
     for (int sweep = 0; sweep < 2; ++sweep) {
-      getOperation().walk([](Operation *op) {
+      getOperation().walk([&](Operation *op) {
         if (!op->hasTrait<OpTrait::Elementwise>() || op->getNumResults() != 1)
           return;
         ImplicitLocOpBuilder b(op->getLoc(), op);
-        if (Scalar expanded = expand(b, op); expanded.isPresent()) {
+        if (Scalar expanded = expand(b, op, hasFloat64); expanded.isPresent()) {
           op->getResult(0).replaceAllUsesWith(expanded);
           op->erase();
         }

@@ -1,5 +1,6 @@
 #include "kiln/Passes.h"
 #include "kiln/Tuning/Nest.h"
+#include "kiln/Tuning/ScalarKernels.h"
 
 namespace kiln {
 #define GEN_PASS_DEF_GENERATECPUKERNELS
@@ -62,7 +63,7 @@ struct GenerateCpuKernels : impl::GenerateCpuKernelsBase<GenerateCpuKernels> {
       } else if (auto concat = dyn_cast<tensor::ConcatOp>(op)) {
         replacement = concatAsStored(b, views, concat);
       } else if (auto loop = dyn_cast<scf::ForOp>(op)) {
-        replacement = emitUpdateLoop(b, views, kernels, loop);
+        replacement = emitUpdateLoop({b, views, kernels}, loop);
       } else if (auto generic = cast<linalg::GenericOp>(op); !covered.contains(generic.getBody())) {
         if (std::optional<Nest> nest = matchNest(b, views, generic, target)) {
           for (const Stage &stage : nest->epilogue)
@@ -82,7 +83,7 @@ struct GenerateCpuKernels : impl::GenerateCpuKernelsBase<GenerateCpuKernels> {
           "a target needs vectors of 32 bits, 4 registers and 1 thread at least");
       return signalPassFailure();
     }
-    iree::Kernels kernels(getOperation());
+    iree::Kernels kernels(getOperation(), iree::Device::Cpu);
     for (auto function : llvm::to_vector(getOperation().getOps<func::FuncOp>()))
       rewrite(function, kernels, {vectorBits / 32, vectorRegisters, threads});
   }

@@ -163,6 +163,8 @@ struct HoistWeightWork : impl::HoistWeightWorkBase<HoistWeightWork> {
       func::ReturnOp::create(b, forward.getLoc());
     }
     Hoister(forward, prepare, keepViews).run();
+    if (prepare.getNumResults() == 0)
+      prepare.erase();
   }
 };
 

@@ -13,23 +13,50 @@ static Operation *createOp(ImplicitLocOpBuilder &b, StringRef name, ValueRange o
 
 bool isDispatch(Operation *op) { return op->getName().getStringRef() == "flow.dispatch"; }
 
-KernelBody::KernelBody(Location loc, Block *block, ArrayRef<Buffer> buffers)
-    : ImplicitLocOpBuilder(loc, block, block->end()), block(block), buffers(buffers) {
+static Attribute opaque(Builder &b, StringRef dialect, const Twine &text, Type type = {}) {
+  return OpaqueAttr::get(b.getStringAttr(dialect), text.str(), type ? type : b.getNoneType());
+}
+
+Value readParameter(ImplicitLocOpBuilder &b, StringRef name, RankedTensorType type) {
+  ImplicitLocOpBuilder outside(b.getLoc(), b.getBlock()->getParentOp());
+  createOp(
+      outside, "util.global", {}, {},
+      {{"sym_name", b.getStringAttr(name)},
+       {"sym_visibility", b.getStringAttr("private")},
+       {"type", TypeAttr::get(type)},
+       {"initial_value", opaque(b, kFlow, R"(parameter.named<"model"::")" + name + "\">", type)}});
+  NamedAttribute global("global", FlatSymbolRefAttr::get(b.getContext(), name));
+  return createOp(b, "util.global.load", {}, type, global)->getResult(0);
+}
+
+KernelBody::KernelBody(Location loc, Block *block, ArrayRef<Buffer> buffers, Device device)
+    : ImplicitLocOpBuilder(loc, block, block->end()), block(block), buffers(buffers),
+      device(device) {
   for (size_t i = 0; i < buffers.size(); ++i)
     block->addArgument(OpaqueType::get(getStringAttr("stream"), "binding"), loc);
 }
 
-// The arguments are the inputs, the host's sizes, and the result.
-Size KernelBody::import(const Size &size) {
-  if (size.isStatic())
-    return size;
-  size_t index = llvm::find(hostSizes, size.dynamicValue()) - hostSizes.begin();
-  size_t position = buffers.size() - 1 + index;
-  if (index == hostSizes.size()) {
-    hostSizes.push_back(size.dynamicValue());
-    block->insertArgument(position, getIndexType(), getLoc());
+// The arguments are the inputs, the host's numbers, and the result.
+Value KernelBody::importNumber(Value number) {
+  if (imported.contains(number))
+    return imported.lookup(number);
+  // A GPU kernel has room for few arguments, so it repeats the host's arithmetic on them.
+  Operation *op = number.getDefiningOp();
+  if (op && isa<arith::ArithDialect>(op->getDialect()) &&
+      (device != Device::Cpu || op->getNumOperands() == 0)) {
+    for (Value operand : op->getOperands())
+      importNumber(operand);
+    OpBuilder(start).clone(*op, imported);
+  } else {
+    imported.map(number, block->insertArgument(buffers.size() - 1 + hostNumbers.size(),
+                                               number.getType(), getLoc()));
+    hostNumbers.push_back(number);
   }
-  return {*this, block->getArgument(position)};
+  return imported.lookup(number);
+}
+
+Size KernelBody::import(const Size &size) {
+  return size.isStatic() ? size : Size(*this, importNumber(size.dynamicValue()));
 }
 
 Shape KernelBody::import(ArrayRef<Size> sizes) {
@@ -41,9 +68,12 @@ Value KernelBody::memory(Value tensor) {
       llvm::find_if(buffers, [&](const Buffer &known) { return known.value == tensor; });
   Size count = product(import(buffer->shape));
   Type element = buffer->type.getElementType();
-  // IREE packs several buffers into one, and then adds their offsets.
-  auto type = MemRefType::get(count.staticValue(), element.isInteger(1) ? getI8Type() : element,
-                              StridedLayoutAttr::get(context, ShapedType::kDynamic, 1));
+  // IREE packs several buffers into one. For SPIR-V it then moves their offsets into the indices.
+  MemRefLayoutAttrInterface layout;
+  if (device != Device::Vulkan)
+    layout = StridedLayoutAttr::get(context, ShapedType::kDynamic, 1);
+  auto type =
+      MemRefType::get(count.staticValue(), element.isInteger(1) ? getI8Type() : element, layout);
   SmallVector<Value> operands{tensor ? block->getArgument(buffer - buffers.begin())
                                      : block->getArguments().back(),
                               Size(0).materialize(*this)};
@@ -52,10 +82,42 @@ Value KernelBody::memory(Value tensor) {
   return createOp(*this, "stream.binding.subspan", operands, type)->getResult(0);
 }
 
-Size KernelBody::item() {
-  NamedAttribute axis("dimension", getIndexAttr(0));
-  return {*this,
-          createOp(*this, "stream.dispatch.workgroup.id", {}, getIndexType(), axis)->getResult(0)};
+Value KernelBody::load(Value memory, const Size &position, Type element) {
+  Value stored = memref::LoadOp::create(*this, memory, position.materialize(*this));
+  return element.isInteger(1) ? arith::TruncIOp::create(*this, element, stored) : stored;
+}
+
+void KernelBody::store(Value element, Value memory, const Size &position) {
+  if (element.getType().isInteger(1))
+    element = arith::ExtUIOp::create(*this, getI8Type(), element);
+  memref::StoreOp::create(*this, element, memory, position.materialize(*this));
+}
+
+Size KernelBody::peel(Size &flat, const Size &extent) {
+  if (extent.is(1))
+    return 0;
+  Value dividend = flat.materialize(*this), divisor = extent.materialize(*this);
+  flat = Size(*this, createOrFold<arith::DivUIOp>(dividend, divisor));
+  return {*this, createOrFold<arith::RemUIOp>(dividend, divisor)};
+}
+
+Shape KernelBody::unflatten(Size flat, ArrayRef<Size> extents) {
+  Shape indices(extents.size());
+  for (int64_t i = std::ssize(extents) - 1; i >= 0; --i)
+    indices[i] = i == 0 ? flat : peel(flat, extents[i]);
+  return indices;
+}
+
+constexpr int64_t kThreadsPerWorkgroup = 64;
+/// The most that every Vulkan device can launch.
+constexpr int64_t kMostWorkgroups = 65535;
+
+static Size workgroupsFor(const Size &items, Device device) {
+  return device == Device::Cpu ? items : min(ceilDiv(items, kThreadsPerWorkgroup), kMostWorkgroups);
+}
+
+static Size gridIndex(ImplicitLocOpBuilder &b, StringRef name, Attribute axis) {
+  return {b, createOp(b, name, {}, b.getIndexType(), {{"dimension", axis}})->getResult(0)};
 }
 
 StringAttr Kernels::add(StringRef name, func::FuncOp body) {
@@ -109,17 +171,39 @@ Value Kernels::dispatch(ImplicitLocOpBuilder &b, StringRef name, const Size &ite
     }
   }
   SmallVector<Value> inputSizes = dynamicSizes(b, buffers), resultSizes = dynamicSizes(b, result);
-  buffers.push_back(result);
+  buffers.push_back({{}, result.type, result.shape});
 
   auto function = func::FuncOp::create(b.getLoc(), "kernel", b.getFunctionType({}, {}));
-  KernelBody body(b.getLoc(), function.addEntryBlock(), buffers);
+  KernelBody body(b.getLoc(), function.addEntryBlock(), buffers, device);
+  body.currentItem = gridIndex(body, "stream.dispatch.workgroup.id", b.getIndexAttr(0));
+  body.start = &body.block->front();
+  if (device != Device::Cpu) {
+    Size count = body.import(items), step = workgroupsFor(count, device) * kThreadsPerWorkgroup;
+    Size first = body.currentItem * kThreadsPerWorkgroup +
+                 gridIndex(body, "gpu.thread_id", opaque(b, kGpu, "dim<x>"));
+    auto loop = scf::ForOp::create(body, first.materialize(body), count.materialize(body),
+                                   step.materialize(body));
+    body.setInsertionPointToStart(loop.getBody());
+    body.currentItem = {body, loop.getInductionVar()};
+    function->setAttr("translation_info",
+                      opaque(b, kCodegen,
+                             "translation_info<pipeline = #iree_codegen.no_pipeline "
+                             "workgroup_size = [" +
+                                 Twine(kThreadsPerWorkgroup) + ", 1, 1]>"));
+  }
   emit(body);
+  body.setInsertionPointToEnd(body.block);
   func::ReturnOp::create(body);
   function.setType(b.getFunctionType(body.block->getArgumentTypes(), {}));
-  llvm::append_range(arguments, body.hostSizes);
+  llvm::append_range(arguments, body.hostNumbers);
+  int64_t updated = result.value ? std::ssize(arguments) : -1;
+  if (result.value) {
+    arguments.push_back(result.value);
+    llvm::append_range(inputSizes, resultSizes);
+  }
   StringAttr symbol = add(name, function);
 
-  SmallVector<Value> operands{items.materialize(b)};
+  SmallVector<Value> operands{workgroupsFor(items, device).materialize(b)};
   SmallVector<int32_t> segments{1};
   for (const auto &segment : {arguments, inputSizes, resultSizes}) {
     llvm::append_range(operands, segment);
@@ -129,7 +213,7 @@ Value Kernels::dispatch(ImplicitLocOpBuilder &b, StringRef name, const Size &ite
   return createOp(b, "flow.dispatch", operands, result.type,
                   {{"entry_points", b.getArrayAttr(entry)},
                    {"operandSegmentSizes", b.getDenseI32ArrayAttr(segments)},
-                   {"tied_operands", b.getIndexArrayAttr({-1})}})
+                   {"tied_operands", b.getIndexArrayAttr({updated})}})
       ->getResult(0);
 }
 

@@ -1,4 +1,5 @@
 #include "kiln/Passes.h"
+#include "kiln/Tuning/Views.h"
 
 #include "llvm/Support/JSON.h"
 
@@ -85,63 +86,98 @@ static bool isEmpty(Type type) {
   return llvm::is_contained(cast<RankedTensorType>(type).getShape(), 0);
 }
 
-static void applyConvention(func::FuncOp function) {
+/// Removes the arguments that are unused or weights, and notes in `manifest` what became of each.
+static void convertArguments(func::FuncOp function, llvm::json::Object &manifest) {
+  Block &body = function.front();
+  auto b = ImplicitLocOpBuilder::atBlockBegin(function.getLoc(), &body);
+  llvm::json::Array elements, parameters;
+  BitVector dropped;
+  for (BlockArgument argument : body.getArguments()) {
+    elements.push_back(llvm::formatv("{0}", getElementTypeOrSelf(argument)).str());
+    if (isWeight(argument) && !argument.use_empty()) {
+      parameters.push_back(argument.getArgNumber());
+      argument.replaceAllUsesWith(
+          iree::readParameter(b, "weight" + std::to_string(argument.getArgNumber()),
+                              cast<RankedTensorType>(argument.getType())));
+    }
+    dropped.push_back(argument.use_empty());
+  }
+  body.eraseArguments(dropped);
+  manifest["inputs"] = numbersOfKept(dropped);
+  manifest["parameters"] = std::move(parameters);
+  manifest["input_elements"] = std::move(elements);
+}
+
+static void applyConvention(func::FuncOp function, ArrayRef<unsigned> unsized) {
   Block &body = function.front();
   Operation *results = body.getTerminator();
   Builder b(function);
 
   llvm::json::Array types;
   BitVector emptyResults;
-  for (Type type : results->getOperandTypes()) {
+  SmallVector<bool> hasBuffer;
+  for (auto [index, type] : llvm::enumerate(results->getOperandTypes())) {
     auto tensor = cast<RankedTensorType>(type);
     types.push_back(llvm::json::Array{llvm::formatv("{0}", tensor.getElementType()).str(),
                                       llvm::json::Array(tensor.getShape())});
-    emptyResults.push_back(isEmpty(type));
+    emptyResults.push_back(isEmpty(type) && !llvm::is_contained(unsized, index));
+    if (!emptyResults.back())
+      hasBuffer.push_back(!llvm::is_contained(unsized, index));
   }
   results->eraseOperands(emptyResults);
-  llvm::json::Array checks(gatherStatus(function));
+  llvm::json::Object manifest{{"outputs", numbersOfKept(emptyResults)},
+                              {"output_types", std::move(types)},
+                              {"checks", llvm::json::Array(gatherStatus(function))}};
+  hasBuffer.resize(results->getNumOperands(), true);
   for (Operation &op : llvm::make_early_inc_range(llvm::reverse(body)))
     if (op.use_empty() && (iree::isDispatch(&op) || wouldOpBeTriviallyDead(&op)))
       op.erase();
   checkSizesFirst(body);
+  convertArguments(function, manifest);
 
-  BitVector unusedArguments;
-  llvm::json::Array elements;
-  for (Value argument : body.getArguments()) {
-    unusedArguments.push_back(argument.use_empty());
-    elements.push_back(llvm::formatv("{0}", getElementTypeOrSelf(argument)).str());
-  }
-  body.eraseArguments(unusedArguments);
   SmallVector<DictionaryAttr> attributes(body.getNumArguments(), b.getDictionaryAttr({}));
   for (unsigned index : llvm::seq(results->getNumOperands())) {
-    body.addArgument(OpaqueType::get(b.getStringAttr("hal"), "buffer"), function.getLoc());
+    if (!hasBuffer[index])
+      continue;
+    body.addArgument(OpaqueType::get(b.getStringAttr(iree::kHal), "buffer"), function.getLoc());
     attributes.push_back(b.getDictionaryAttr({{"iree.abi.output", b.getIndexAttr(index)}}));
   }
   function.setType(b.getFunctionType(body.getArgumentTypes(), results->getOperandTypes()));
   function.setAllArgAttrs(attributes);
+  function.removeResAttrsAttr();
+  Attribute text = b.getStringAttr(llvm::formatv("{0}", llvm::json::Value(std::move(manifest))));
+  function->setAttr("iree.reflection", b.getDictionaryAttr({{"kiln.manifest", text}}));
+}
 
-  llvm::json::Value manifest = llvm::json::Object{{"inputs", numbersOfKept(unusedArguments)},
-                                                  {"outputs", numbersOfKept(emptyResults)},
-                                                  {"input_elements", std::move(elements)},
-                                                  {"output_types", std::move(types)},
-                                                  {"checks", std::move(checks)}};
-  function->setAttr(
-      "iree.reflection",
-      b.getDictionaryAttr({{"kiln.manifest", b.getStringAttr(llvm::formatv("{0}", manifest))}}));
+/// Removes the other functions, and the kernels that only they called.
+static void keepOnly(ModuleOp module, func::FuncOp function) {
+  DenseSet<StringAttr> used{function.getNameAttr()};
+  function.walk([&](Operation *op) {
+    op->getAttrDictionary().walk(
+        [&](SymbolRefAttr symbol) { used.insert(symbol.getRootReference()); });
+  });
+  for (Operation &op : llvm::make_early_inc_range(module))
+    if (!used.contains(op.getAttrOfType<StringAttr>(SymbolTable::getSymbolAttrName())))
+      op.erase();
 }
 
 namespace {
 
 struct RuntimeInterface : impl::RuntimeInterfaceBase<RuntimeInterface> {
+  using Base::Base;
+
   void runOnOperation() override {
-    for (auto function : getOperation().getOps<func::FuncOp>()) {
-      if (!function.getBody().hasOneBlock() ||
-          !llvm::all_of(function.getResultTypes(), llvm::IsaPred<RankedTensorType>)) {
-        function.emitError("expected a function of one block that returns ranked tensors");
-        return signalPassFailure();
-      }
-      applyConvention(function);
+    auto function = getOperation().lookupSymbol<func::FuncOp>(entry);
+    auto isTensor = llvm::IsaPred<RankedTensorType>;
+    if (!function || !function.getBody().hasOneBlock() ||
+        !llvm::all_of(function.getResultTypes(), isTensor) ||
+        !llvm::all_of(function.getArgumentTypes(), isTensor)) {
+      getOperation().emitError("expected a function @")
+          << entry << " of one block that takes and returns ranked tensors";
+      return signalPassFailure();
     }
+    applyConvention(function, unsized);
+    keepOnly(getOperation(), function);
   }
 };
 

@@ -1,116 +1,128 @@
-#include "kiln/Tuning/Nest.h"
+#include "kiln/Tuning/ScalarKernels.h"
 
 namespace kiln {
 
 namespace {
 
-/// Rebuilds the loop over memory. The result holds a copy of the carried tensor, and is updated in
-/// place.
-class UpdateEmitter {
-public:
-  UpdateEmitter(iree::KernelBody &b, scf::ForOp loop, ArrayRef<iree::Buffer> inputs)
-      : b(b), loop(loop), inputs(inputs) {}
+/// Loops from 0 in steps of 1, directly inside each other, that end in one write.
+struct UpdateNest {
+  SmallVector<scf::ForOp> loops;
+  tensor::InsertOp write;
 
-  void emit(const SetVector<Value> &captured) {
-    for (Value value : captured) {
-      if (matchPattern(value, m_Constant()) && !isa<TensorType>(value.getType()))
-        b.clone(*value.getDefiningOp(), values);
-      else if (value.getType().isIndex())
-        values.map(value, b.import(Size(b, value)).materialize(b));
-    }
-    Value from = b.memory(inputs[0].value), result = b.memory({});
-    for (const iree::Buffer &input : inputs)
-      memories[input.value] = b.memory(input.value);
-    memories[Value()] = result;
-    scf::buildLoopNest(
-        b, b.getLoc(), Size(0).materialize(b), product(b.import(inputs[0].shape)).materialize(b),
-        Size(1).materialize(b), [&](OpBuilder &, Location, ValueRange at) {
-          memref::StoreOp::create(b, memref::LoadOp::create(b, from, at), result, at);
-        });
-    rebuild(loop);
+  Block &body() { return *loops.back().getBody(); }
+
+  /// Whether the steps of `loop` touch different elements, and so may run at the same time.
+  bool isParallel(scf::ForOp loop) {
+    auto found = llvm::find(write.getIndices(), loop.getInductionVar());
+    if (found == write.getIndices().end())
+      return false;
+    return llvm::all_of(write.getDest().getUsers(), [&](Operation *user) {
+      auto read = dyn_cast<tensor::ExtractOp>(user);
+      return !read || read.getIndices()[found - write.getIndices().begin()] == *found;
+    });
   }
-
-private:
-  /// The memory of `tensor`, and the position of an element in it.
-  std::pair<Value, Value> address(Value tensor, ValueRange indices) {
-    bool isCarried = loop->isAncestor(tensor.getParentBlock()->getParentOp());
-    const iree::Buffer &buffer =
-        isCarried ? inputs[0] : *llvm::find_if(inputs, [&](const iree::Buffer &input) {
-          return input.value == tensor;
-        });
-    Size flat = 0;
-    for (auto [index, size] : llvm::zip(indices, b.import(buffer.shape)))
-      flat = flat * size + Size(b, values.lookup(index));
-    return {memories[isCarried ? Value() : tensor], flat.materialize(b)};
-  }
-
-  void rebuild(Operation *op) {
-    if (auto inner = dyn_cast<scf::ForOp>(op)) {
-      auto copy =
-          scf::ForOp::create(b, values.lookup(inner.getLowerBound()),
-                             values.lookup(inner.getUpperBound()), values.lookup(inner.getStep()));
-      OpBuilder::InsertionGuard guard(b);
-      b.setInsertionPointToStart(copy.getBody());
-      values.map(inner.getInductionVar(), copy.getInductionVar());
-      for (Operation &nested : inner.getBody()->without_terminator())
-        rebuild(&nested);
-    } else if (auto read = dyn_cast<tensor::ExtractOp>(op)) {
-      auto [memory, at] = address(read.getTensor(), read.getIndices());
-      Value element = memref::LoadOp::create(b, memory, at);
-      values.map(read.getResult(), read.getType().isInteger(1)
-                                       ? arith::TruncIOp::create(b, read.getType(), element)
-                                       : element);
-    } else if (auto write = dyn_cast<tensor::InsertOp>(op)) {
-      auto [memory, at] = address(write.getDest(), write.getIndices());
-      Value element = values.lookup(write.getScalar());
-      memref::StoreOp::create(b,
-                              element.getType().isInteger(1)
-                                  ? arith::ExtUIOp::create(b, b.getI8Type(), element)
-                                  : element,
-                              memory, at);
-    } else {
-      b.clone(*op, values);
-    }
-  }
-
-  iree::KernelBody &b;
-  scf::ForOp loop;
-  ArrayRef<iree::Buffer> inputs;
-  IRMapping values;
-  DenseMap<Value, Value> memories;
 };
 
 } // namespace
 
-Value emitUpdateLoop(ImplicitLocOpBuilder &b, Views &views, iree::Kernels &kernels,
-                     scf::ForOp loop) {
-  // One write, at the end of the innermost body, leaves no reader of an older value.
-  WalkResult shape = loop.getRegion().walk([](Operation *op) {
-    bool isLast = op->getNextNode() && op->getNextNode()->hasTrait<OpTrait::IsTerminator>();
-    bool fits = isa<tensor::InsertOp, scf::ForOp>(op)
-                    ? isLast && op->getNumResults() == 1
-                    : isa<tensor::ExtractOp, scf::YieldOp>(op) ||
-                          llvm::none_of(op->getOperandTypes(), llvm::IsaPred<TensorType>);
-    return fits ? WalkResult::advance() : WalkResult::interrupt();
-  });
-  auto type = dyn_cast<RankedTensorType>(loop.getResult(0).getType());
-  if (shape.wasInterrupted() || !type)
-    return {};
-
-  SetVector<Value> captured{loop->operand_begin(), loop->operand_end()};
-  getUsedValuesDefinedAbove(loop.getRegion(), captured);
-  SmallVector<iree::Buffer, 4> inputs{
-      {loop.getInitArgs()[0], type, views.shape(loop.getInitArgs()[0])}};
-  for (Value value : captured) {
-    if (auto tensor = dyn_cast<RankedTensorType>(value.getType()))
-      inputs.push_back({value, tensor, views.shape(value)});
-    else if (!value.getType().isIndex() && !matchPattern(value, m_Constant()))
-      return {};
+static std::optional<UpdateNest> matchUpdates(scf::ForOp outermost) {
+  UpdateNest nest;
+  Value carried = outermost.getInitArgs()[0];
+  Operation *last = outermost;
+  while (auto loop = dyn_cast_if_present<scf::ForOp>(last)) {
+    if (loop.getNumResults() != 1 || loop.getInitArgs()[0] != carried ||
+        !loop.getInductionVar().getType().isIndex() || !isZeroInteger(loop.getLowerBound()) ||
+        !isOneInteger(loop.getStep()) || !outermost.isDefinedOutsideOfLoop(loop.getUpperBound()) ||
+        (!nest.loops.empty() && !llvm::hasNItems(nest.body(), 2)))
+      return std::nullopt;
+    nest.loops.push_back(loop);
+    carried = loop.getRegionIterArg(0);
+    last = loop.getYieldedValues()[0].getDefiningOp();
+    if (last != nest.body().getTerminator()->getPrevNode())
+      return std::nullopt;
   }
-  Value result = kernels.dispatch(
-      b, "update", 1, inputs, {{}, type, inputs[0].shape},
-      [&](iree::KernelBody &body) { UpdateEmitter(body, loop, inputs).emit(captured); });
-  views.noteShape(result, inputs[0].shape);
+  // One write, at the very end, leaves no reader of an older value.
+  nest.write = dyn_cast_if_present<tensor::InsertOp>(last);
+  if (!nest.write || nest.write.getDest() != carried)
+    return std::nullopt;
+  for (Operation &op : nest.body().without_terminator())
+    if (op.getNumRegions() > 0 ||
+        (&op != last && llvm::any_of(op.getResultTypes(), llvm::IsaPred<ShapedType>)) ||
+        (&op != last && !isa<tensor::ExtractOp>(op) &&
+         llvm::any_of(op.getOperandTypes(), llvm::IsaPred<ShapedType>)))
+      return std::nullopt;
+  return nest;
+}
+
+static void emitStep(iree::KernelBody &b, UpdateNest &nest, const ScalarCode &code,
+                     const Shape &shape, IRMapping &values) {
+  Shape strides = contiguousStrides(b.import(shape));
+  auto position = [&](ValueRange indices) {
+    auto own = [&](Value index) { return Size(b, code.lookup(b, index, values)); };
+    return positionOf(0, strides, llvm::map_to_vector(indices, own));
+  };
+  Value memory = b.memory({});
+  for (Operation &op : nest.body().without_terminator()) {
+    auto read = dyn_cast<tensor::ExtractOp>(op);
+    if (read && read.getTensor() == nest.write.getDest())
+      values.map(read, b.load(memory, position(read.getIndices()), read.getType()));
+    else if (&op != nest.write)
+      code.copy(b, &op, values);
+  }
+  b.store(code.lookup(b, nest.write.getScalar(), values), memory,
+          position(nest.write.getIndices()));
+}
+
+Value emitUpdateLoop(const KernelContext &context, scf::ForOp loop) {
+  auto [b, views, kernels] = context;
+  std::optional<UpdateNest> nest = loop.getNumResults() == 1 ? matchUpdates(loop) : std::nullopt;
+  std::optional<ScalarCode> code = nest ? ScalarCode::of(views, loop.getRegion()) : std::nullopt;
+  if (!nest || !code)
+    return {};
+  bool isGpu = kernels.device != iree::Device::Cpu;
+  // The loops that make up the work items, and then those that each item steps through.
+  std::array<SmallVector<Value>, 2> variables;
+  std::array<Shape, 2> extents;
+  for (scf::ForOp each : nest->loops) {
+    size_t kind = isGpu && nest->isParallel(each) ? 0 : 1;
+    variables[kind].push_back(each.getInductionVar());
+    extents[kind].push_back(views.size(each.getUpperBound()));
+  }
+
+  iree::Buffer target = views.buffer(loop.getInitArgs()[0]);
+  auto run = [&](Value tensor, const Size &first, const Size &end) {
+    auto emit = [&](iree::KernelBody &body) {
+      auto steps =
+          scf::ForOp::create(body, body.import(first).materialize(body),
+                             body.import(end).materialize(body), Size(1).materialize(body));
+      body.setInsertionPointToStart(steps.getBody());
+      IRMapping values;
+      std::array flat{body.item(), Size(body, steps.getInductionVar())};
+      for (size_t kind : {0, 1})
+        for (auto [variable, index] :
+             llvm::zip(variables[kind], body.unflatten(flat[kind], body.import(extents[kind]))))
+          values.map(variable, index.materialize(body));
+      emitStep(body, *nest, *code, target.shape, values);
+    };
+    return kernels.dispatch(b, "update", product(extents[0]), code->buffers(),
+                            {tensor, target.type, target.shape}, emit);
+  };
+
+  Size steps = product(extents[1]);
+  Value result;
+  if (!isGpu || (steps.isStatic() && steps.staticValue() <= kMostThreadSteps)) {
+    result = run(target.value, 0, steps);
+  } else {
+    auto parts = scf::ForOp::create(b, Size(0).materialize(b), steps.materialize(b),
+                                    Size(kMostThreadSteps).materialize(b), target.value);
+    OpBuilder::InsertionGuard guard(b);
+    b.setInsertionPointToStart(parts.getBody());
+    Size first(b, parts.getInductionVar());
+    Size end = min(first + kMostThreadSteps, steps);
+    scf::YieldOp::create(b, run(parts.getRegionIterArg(0), first, end));
+    result = parts.getResult(0);
+  }
+  views.noteShape(result, target.shape);
   return result;
 }
 

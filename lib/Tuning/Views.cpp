@@ -26,11 +26,27 @@ bool continues(const Size &outer, const Size &inner, const Size &extent) {
   return whole.divide(parts) && whole.isOne();
 }
 
+Size positionOf(const Size &offset, ArrayRef<Size> strides, ArrayRef<Size> indices) {
+  Size position = offset;
+  for (auto [stride, index] : llvm::zip(strides, indices))
+    position = position + index * stride;
+  return position;
+}
+
 Shape contiguousStrides(ArrayRef<Size> shape) {
   Shape strides(shape.size(), 1);
   for (int64_t dim = std::ssize(shape) - 2; dim >= 0; --dim)
     strides[dim] = strides[dim + 1] * shape[dim + 1];
   return strides;
+}
+
+template <typename Vector>
+static Vector dropDims(const Vector &all, const llvm::SmallBitVector &dropped) {
+  Vector kept;
+  for (auto [dim, element] : llvm::enumerate(all))
+    if (!dropped[dim])
+      kept.push_back(element);
+  return kept;
 }
 
 Size Views::size(OpFoldResult mixed) {
@@ -66,7 +82,13 @@ Size Views::size(Value tensor, int64_t dim) {
         return total;
       })
       .Case([&](tensor::ExtractSliceOp op) {
-        return op.getDroppedDims().none() ? size(op.getMixedSizes()[dim]) : measured();
+        return size(dropDims(op.getMixedSizes(), op.getDroppedDims())[dim]);
+      })
+      .Case([&](tensor::ConcatOp op) {
+        Size total = size(op.getInputs()[0], dim);
+        for (Value input : op.getInputs().drop_front())
+          total = dim == static_cast<int64_t>(op.getDim()) ? total + size(input, dim) : total;
+        return total;
       })
       .Case([&](tensor::PadOp op) {
         return size(op.getSource(), dim) + size(op.getMixedLowPad()[dim]) +
@@ -113,8 +135,7 @@ std::optional<View> Views::ofProducer(Operation *op) {
     return through(op->getOperand(0), maps[0].compose(inversePermutation(maps[1])));
   }
   auto slice = dyn_cast<tensor::ExtractSliceOp>(op);
-  if (!isa<tensor::CastOp, tensor::ExpandShapeOp, tensor::CollapseShapeOp>(op) &&
-      !(slice && slice.getDroppedDims().none()))
+  if (!slice && !isa<tensor::CastOp, tensor::ExpandShapeOp, tensor::CollapseShapeOp>(op))
     return std::nullopt;
 
   View view = of(op->getOperand(0));
@@ -125,6 +146,7 @@ std::optional<View> Views::ofProducer(Operation *op) {
       view.offset = view.offset + stride * size(start);
       stride = stride * size(step);
     }
+    view.strides = dropDims(view.strides, slice.getDroppedDims());
   } else if (auto expand = dyn_cast<tensor::ExpandShapeOp>(op)) {
     Shape sizes = shape(expand);
     view.strides.assign(sizes.size(), 0);
@@ -145,6 +167,10 @@ std::optional<View> Views::ofProducer(Operation *op) {
   return view;
 }
 
+iree::Buffer Views::buffer(Value tensor) {
+  return {tensor, cast<RankedTensorType>(tensor.getType()), shape(tensor)};
+}
+
 View Views::of(Value tensor) {
   if (Operation *producer = tensor.getDefiningOp()) {
     if (std::optional<View> view = ofProducer(producer)) {
@@ -152,8 +178,8 @@ View Views::of(Value tensor) {
       return *view;
     }
   }
-  Shape sizes = shape(tensor);
-  return {{tensor, cast<RankedTensorType>(tensor.getType()), sizes}, 0, contiguousStrides(sizes)};
+  iree::Buffer whole = buffer(tensor);
+  return {whole, 0, contiguousStrides(whole.shape)};
 }
 
 Value Views::reordered(Value stored, ArrayRef<int64_t> order) {

@@ -3,30 +3,43 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from .errors import ArgumentError, CaptureError, ExecutionError, KilnError, LoweringError
+from .errors import (
+    ArgumentError,
+    CaptureError,
+    DeviceError,
+    ExecutionError,
+    FileError,
+    KilnError,
+    LoweringError,
+)
 
 if TYPE_CHECKING:
     from ._compile import compile
     from ._lower import lower
     from ._runtime.executable import Executable
+    from ._runtime.loaded import load
     from ._tosa import TosaTarget, save_tosa
 
 __all__ = [
     "ArgumentError",
     "CaptureError",
+    "DeviceError",
     "Executable",
     "ExecutionError",
+    "FileError",
     "KilnError",
     "LoweringError",
     "TosaTarget",
     "compile",
+    "load",
     "lower",
     "save_tosa",
 ]
 
-# Loaded on first use, so that `kiln-opt` starts without importing torch.
+# Loaded on first use, so that `kiln-opt` and `load` work without importing torch.
 _HOMES = {
     "compile": "._compile",
+    "load": "._runtime.loaded",
     "lower": "._lower",
     "Executable": "._runtime.executable",
     "TosaTarget": "._tosa",

@@ -1,18 +1,198 @@
 """`compile`: from a model to an Executable."""
 
-from collections.abc import Mapping
+import dataclasses
+import itertools
+import os
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from . import _cpu
-from ._capture import Model, capture
+from ._backend import build
+from ._backend.targets import Toolchain, toolchain_for
+from ._capture import Captured, Model, capture
+from ._capture.arguments import Arguments
+from ._import import import_graph
 from ._lower import output_type_named
-from ._runtime.arguments import Arguments
+from ._runtime import arrays
 from ._runtime.executable import Executable
-from ._runtime.program import Program
+from ._runtime.interface import DynamicSize, Symbols, TensorParameter
+from ._runtime.program import Plan, Program
+from ._stages import IrFolder, keeping_ir
 from ._tosa import TosaTarget, tosa_target_for
-from .errors import ArgumentError
+from .errors import ArgumentError, CaptureError, LoweringError
+
+# With more dynamic sizes than this, saving tries each at 1 alone, instead of every combination.
+_MOST_COMBINED_SIZES = 3
+
+
+def _dtype_settings() -> Hashable:
+    """The global settings that change what a model computes."""
+    autocast = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
+    return torch.get_default_dtype(), autocast, torch.is_autocast_enabled("cuda")
+
+
+class _Trace:
+    """One path through the model, and the programs made from it."""
+
+    def __init__(self, captured: Captured, toolchain: Toolchain, tosa: TosaTarget | None) -> None:
+        self.interface, self._structure = captured.interface, captured.structure
+        self._toolchain, self._tosa = toolchain, tosa
+        self._source, self._weights = import_graph(captured), captured.numbered_weights()
+        if tosa and self.interface.guards:
+            # Each new shape is compiled later, when the model's own weights may have changed.
+            self._weights = {number: arrays.copied(weight) for number, weight in self._weights.items()}
+        self.programs: dict[Hashable, Program] = {}
+
+    def check(self, arguments: Arguments) -> Symbols:
+        if arguments.structure != self._structure:
+            raise self.interface.other_arguments(arguments.paths())
+        return self.interface.check(arguments.leaves)
+
+    def program_for(self, arguments: Arguments, symbols: Symbols) -> Program:
+        key = tuple(symbols.items()) if self._tosa else ()
+        if key not in self.programs:
+            self.programs[key] = self._build(arguments, symbols)
+        return self.programs[key]
+
+    def _build(self, arguments: Arguments, symbols: Symbols) -> Program:
+        if self._tosa is None:
+            program = build.through_linalg(self._source, self._weights, self.interface, self._toolchain)
+            self._source, self._weights = "", {}
+            return program
+        shapes = [leaf.shape for leaf in arguments.leaves if isinstance(leaf, torch.Tensor)]
+        lowered = build.lowered_to_tosa(self._source, self._tosa, shapes)
+        guards = tuple(f"{symbol} == {value}" for symbol, value in symbols.items())
+        interface = dataclasses.replace(self.interface, guards=guards)
+        return build.through_tosa(lowered, self._weights, interface, self._toolchain)
+
+
+def _with_sizes(example: Arguments, trace: _Trace, symbols: Symbols) -> Arguments:
+    def resized(leaf: Any, parameter: Any) -> Any:
+        if not isinstance(parameter, TensorParameter):
+            return leaf
+        shape = [
+            size.scale * symbols[size.symbol] + size.offset if isinstance(size, DynamicSize) else size
+            for size in parameter.shape
+        ]
+        return torch.empty((), dtype=leaf.dtype, device="cpu").expand([max(size, 0) for size in shape])
+
+    leaves = list(map(resized, example.leaves, trace.interface.parameters.values()))
+    return dataclasses.replace(example, leaves=leaves)
+
+
+@dataclass(frozen=True)
+class _Options:
+    toolchain: Toolchain
+    tosa: TosaTarget | None
+    dynamic_shapes: Any
+    ir_folder: IrFolder | None
+
+
+class _CompilingExecutable(Executable):
+    def __init__(self, model: Model, options: _Options, example: Arguments | None) -> None:
+        super().__init__(model.signature)
+        self._model, self._options = model, options
+        self._traces: dict[Hashable, list[_Trace]] = {}
+        self._declared: tuple[_Trace, Arguments] | None = None
+        if example:
+            with keeping_ir(options.ir_folder):
+                trace = self._trace(example, as_given=False)
+                symbols = trace.check(example)
+                if options.tosa is None or trace.interface.holds_for(symbols):
+                    trace.program_for(example, symbols)
+            self._declared = trace, _with_sizes(example, trace, symbols)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        arguments = Arguments.bind(self._signature, args, kwargs)
+
+        def plan() -> Plan:
+            program, symbols = self._program_for(arguments)
+            return Plan(program, arguments.leaves, symbols, torch.device("cpu"))
+
+        return self._remembered((arguments.key(), _dtype_settings()), plan)(arguments.leaves)
+
+    def _trace(self, arguments: Arguments, as_given: bool) -> _Trace:
+        options = self._options
+        captured = capture(self._model, arguments, options.dynamic_shapes, with_seed=True, as_given=as_given)
+        trace = _Trace(captured, options.toolchain, options.tosa)
+        self._traces.setdefault(_dtype_settings(), []).append(trace)
+        return trace
+
+    def _candidates(self, arguments: Arguments) -> Iterator[_Trace]:
+        is_declared = False
+        for trace in list(self._traces.get(_dtype_settings(), [])):
+            try:
+                trace.check(arguments)
+            except ArgumentError:
+                continue
+            is_declared = True
+            yield trace
+        if not is_declared:
+            yield self._trace(arguments, as_given=False)
+        # Sizes within their declared bounds can still take another path through the model,
+        # as a length of 1 often does.
+        yield self._trace(arguments, as_given=True)
+        # Only static sizes can be empty.
+        captured = capture(self._model, arguments, with_seed=True)
+        self._traces[_dtype_settings()][-1] = _Trace(captured, self._options.toolchain, self._options.tosa)
+        yield self._traces[_dtype_settings()][-1]
+
+    def _program_for(self, arguments: Arguments) -> tuple[Program, Symbols]:
+        if self._declared:
+            self._declared[0].check(arguments)
+        with keeping_ir(self._options.ir_folder):
+            checked = ((trace, trace.check(arguments)) for trace in self._candidates(arguments))
+            trace, symbols = next(pair for pair in checked if pair[0].interface.holds_for(pair[1]))
+            return trace.program_for(arguments, symbols), symbols
+
+    def _cover_sizes_of_one(self, trace: _Trace, example: Arguments) -> None:
+        """A loaded model cannot compile, so the paths that dynamic sizes of 1 take are compiled for it."""
+        given = trace.check(example)
+        general = {symbol: max(value, 2) for symbol, value in given.items()}
+        counts = range(1, len(given) + 1) if len(given) <= _MOST_COMBINED_SIZES else (1, len(given))
+        corners = [
+            general | dict.fromkeys(some, 1) for n in counts for some in itertools.combinations(given, n)
+        ]
+        for symbols in [given, *corners]:
+            try:
+                self._program_for(_with_sizes(example, trace, symbols))
+            except (ArgumentError, CaptureError, LoweringError):
+                # Out of bounds, or a size that the model does not accept.
+                if symbols is given:
+                    raise
+
+    def _main_program(self) -> Program:
+        declared = list(self._declared[0].programs.values()) if self._declared else []
+        return declared[0] if declared else super()._main_program()
+
+    def _programs_to_save(self) -> Sequence[Program]:
+        if self._declared and self._options.tosa is None:
+            self._cover_sizes_of_one(*self._declared)
+        elif self._declared:
+            self._program_for(self._declared[1])
+        traces = self._traces.get(_dtype_settings(), [])
+        if not (programs := [program for trace in traces for program in trace.programs.values()]):
+            raise ArgumentError(
+                "nothing has been compiled yet; give `compile` examples, or call the model first"
+            )
+        return programs
+
+
+def route_named(
+    output_type: str, tosa_target: TosaTarget | str | None, toolchain: Toolchain
+) -> TosaTarget | None:
+    """The TOSA target, or None for the way through linalg."""
+    route = output_type_named(output_type)
+    if route not in ("linalg", "tosa"):
+        raise ArgumentError(f"an Executable is compiled through 'linalg' or 'tosa', not {output_type!r}")
+    if route == "tosa" and toolchain.target.backend == "reference":
+        raise ArgumentError(
+            "the reference backend runs linalg; for TOSA, use save_tosa and tosa_reference_model"
+        )
+    target = tosa_target_for(route, tosa_target)
+    return target if route == "tosa" else None
 
 
 def compile(
@@ -21,33 +201,25 @@ def compile(
     kwargs: Mapping[str, Any] | None = None,
     *,
     backend: str = "cpu",
+    target: str | None = None,
     output_type: str = "linalg",
     tosa_target: TosaTarget | str | None = None,
     dynamic_shapes: Any = None,
+    keep_ir: str | os.PathLike[str] | None = None,
 ) -> Executable:
     """Compiles a module, a function, a ScriptModule or an ExportedProgram for inference.
 
     With example arguments it compiles now, and accepts only calls like the example, apart from
     the sizes declared in `dynamic_shapes` (as for `torch.export.export`). Without them it compiles
     at the first call, and again for each new shape, dtype or constant. Weights are read when compiling.
-    `output_type` is the IR to go through, "linalg" or "tosa".
+
+    `backend` is "cpu", "cuda", "vulkan" or "reference". `target` names a CPU or GPU, like "x86-64-v3" or
+    "sm_86"; by default it is this machine's. `output_type` is the IR to go through, "linalg" or "tosa".
+    `keep_ir` names a folder for the IR of every stage.
     """
-    route = output_type_named(output_type)
-    if route not in ("linalg", "tosa"):
-        raise ArgumentError(f"an Executable is compiled through 'linalg' or 'tosa', not {output_type!r}")
-    target = tosa_target_for(route, tosa_target)
-    if str(backend).lower() != "cpu":
-        raise ArgumentError(f"this version of torch-kiln has no backend {backend!r}; use 'cpu'")
+    toolchain = toolchain_for(backend, target)
+    tosa = route_named(output_type, tosa_target, toolchain)
     source = Model(model)
-    declared = source.dynamic_shapes(dynamic_shapes)
-
-    def compile_for(arguments: Arguments, exactly: bool) -> Program:
-        captured = capture(source, arguments, None if exactly else declared, with_seed=True)
-        if route == "linalg":
-            return _cpu.through_linalg(captured)
-        return _cpu.through_tosa(
-            captured, target, [x for x in arguments.leaves if isinstance(x, torch.Tensor)]
-        )
-
-    examples = source.examples(args, kwargs)
-    return Executable(source.signature, compile_for(examples, False) if examples else None, compile_for)
+    folder = None if keep_ir is None else IrFolder(keep_ir)
+    options = _Options(toolchain, tosa, source.dynamic_shapes(dynamic_shapes), folder)
+    return _CompilingExecutable(source, options, source.examples(args, kwargs))

@@ -15,6 +15,7 @@ from torch_mlir.extras.fx_importer import ContextCache, FxImporter, GraphNodeImp
 
 from ._capture import Captured
 from ._capture.origins import origin_of
+from ._stages import announce, ir_folder, kept
 from .errors import LoweringError
 
 WEIGHT_ATTRIBUTE = "kiln.weight"
@@ -229,7 +230,10 @@ class _Importer(GraphNodeImporter):
 
 def import_graph(captured: Captured, name: str = "forward") -> str:
     """A module in generic form. Weights are the function's last arguments, marked with their names."""
+    announce("importing")
     graph = captured.graph.graph
+    if ir_folder():
+        kept("graph.py", captured.graph.print_readable(print_output=False))
     with new_context() as context, ir.Location.unknown() as nowhere:
         importer, types = FxImporter(context=context), _Types(context)
         try:
@@ -249,6 +253,6 @@ def import_graph(captured: Captured, name: str = "forward") -> str:
             function.arg_attrs = [ir.DictAttr.get({})] * (len(inputs) - len(marks)) + list(
                 map(ir.DictAttr.get, marks)
             )
-        return importer.module.operation.get_asm(
-            print_generic_op_form=True, enable_debug_info=True, assume_verified=True
-        )
+        module = importer.module.operation
+        text = module.get_asm(print_generic_op_form=True, enable_debug_info=True, assume_verified=True)
+    return kept("imported.mlir", text)

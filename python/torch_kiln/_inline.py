@@ -7,7 +7,7 @@ import torch
 import torch_mlir.ir as ir
 
 from ._capture.weights import Weight
-from ._runtime.iree_module import narrowed
+from ._runtime.code import narrowed
 
 # The op that makes a constant, and the attribute that holds its value.
 _CONSTANT_OPS = {"linalg": ("arith.constant", "value"), "tosa": ("tosa.const", "values")}

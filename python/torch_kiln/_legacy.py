@@ -133,6 +133,7 @@ def compile(
     verbose: bool = False,
     use_make_fx: bool = False,
     backend: str | OutputType | None = None,
+    target: str | None = None,
     tosa_target: TosaTarget | str | None = None,
     example_kwargs: Mapping[str, Any] | None = None,
     dynamic_shapes: Any = None,
@@ -155,6 +156,8 @@ def compile(
             raise ArgumentError(f"{name!r} is not an operator's name, like 'aten.flatten.using_ints'")
     if legal_ops and (backend or kind != "torch"):
         raise ArgumentError("backend_legal_ops is only valid with the torch output type")
+    if target is not None and not backend:
+        raise ArgumentError("target needs a backend that is a device")
     methods = {"forward": None} if example_args is None else ExampleArgs.get(example_args)._methods
 
     if backend:
@@ -169,6 +172,7 @@ def compile(
                 args,
                 kwargs,
                 backend=str(backend),
+                target=target,
                 output_type=kind,
                 tosa_target=tosa_target,
                 dynamic_shapes=declared,

@@ -1,22 +1,24 @@
 """`lower`: from a model to a portable MLIR module."""
 
 import logging
+import os
 from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch_mlir.ir as ir
 
+from ._backend.build import prepared_weights
 from ._capture import Captured, Model, capture
 from ._capture.weights import Weight
 from ._import import import_graph, new_context
 from ._inline import inline_weights
-from ._iree import FINISH_FOR_IREE, compile_and_load, numbered_weights, run_prepare
-from ._native import run_pipeline
+from ._native import LINALG_PIPELINE, run_pipeline
+from ._runtime import arrays
+from ._stages import IrFolder, announce, keeping_ir, kept
 from ._tosa import TARGET_ATTRIBUTE, TosaTarget, tosa_pipeline, tosa_target_for
 from .errors import ArgumentError, LoweringError
 
 _LOG = logging.getLogger("torch_kiln")
-_LINALG_PIPELINE = "torch-backend-to-linalg-on-tensors-backend-pipeline"
 _OUTPUT_TYPES = {
     "torch": "torch",
     "linalg": "linalg",
@@ -39,19 +41,11 @@ def output_type_named(name: Any) -> str:
     raise ArgumentError(f"unknown output_type {name!r}; use 'torch', 'linalg', 'tosa' or 'raw'")
 
 
-def _passes(output_type: str, legal_ops: Collection[str]) -> list[str]:
+def passes_to(output_type: str, legal_ops: Collection[str] = ()) -> list[str]:
     if output_type == "torch":
         option = f"{{backend-legal-ops={','.join(legal_ops)}}}" if legal_ops else ""
         return [f"torchdynamo-export-to-torch-backend-pipeline{option}"]
-    return [_LINALG_PIPELINE] if output_type == "linalg" else []
-
-
-def _prepared_weights(captured: Captured, lowered: str) -> list[Weight]:
-    """Runs the module's @prepare."""
-    alone = run_pipeline(lowered, "symbol-privatize{exclude=prepare}", "symbol-dce", *FINISH_FOR_IREE)
-    (prepare,) = compile_and_load(alone, "none", "prepare")
-    results = run_prepare(prepare, numbered_weights(captured))
-    return [Weight(f"prepared{index}", result) for index, result in enumerate(results)]
+    return [LINALG_PIPELINE] if output_type == "linalg" else []
 
 
 def lower_captured(
@@ -61,7 +55,7 @@ def lower_captured(
     external_weights: bool = False,
     tosa_target: TosaTarget | None = None,
 ) -> ir.Module:
-    passes = _passes(output_type, legal_ops)
+    passes = passes_to(output_type, legal_ops)
     if output_type == "tosa":
         if len(functions) != 1:
             raise ArgumentError("a TOSA module holds one graph; lower each method by itself")
@@ -76,12 +70,16 @@ def lower_captured(
                 "the model changes an input or a buffer in place, which a module with the model's plain "
                 "signature cannot express. Call model.eval() if it is in training mode, or use compile"
             )
-        text = run_pipeline(import_graph(captured), *passes)
+        imported = import_graph(captured)
+        announce(f"lowering to {output_type}")
+        text = kept(f"{output_type}.mlir", run_pipeline(imported, *passes))
         lowered = ir.Module.parse(text, context)
-        *prepare, function = lowered.body.operations
-        weights = captured.weights
-        if prepare and prepare[0].type.results:
-            weights = weights + _prepared_weights(captured, text)
+        *_, function = lowered.body.operations
+        prepared = prepared_weights(text, captured.numbered_weights()).values()
+        weights = captured.weights + [
+            Weight(f"prepared{index}", arrays.copied(array, place="cpu"))
+            for index, array in enumerate(prepared)
+        ]
         with context:
             if not external_weights:
                 inline_weights(function, weights, output_type)
@@ -103,6 +101,7 @@ def lower(
     tosa_target: TosaTarget | str | None = None,
     dynamic_shapes: Any = None,
     external_weights: bool = False,
+    keep_ir: str | os.PathLike[str] | None = None,
 ) -> ir.Module:
     """Lowers `model` to a module whose @forward takes and returns its tensors, flattened in order.
 
@@ -110,11 +109,11 @@ def lower(
     `dynamic_shapes` is as for `torch.export.export`. With `external_weights` the weights are
     further arguments, each with its name in a `kiln.weight` attribute; otherwise the module holds them.
     A TOSA module names its target in its `kiln.tosa_target` attribute.
+    `keep_ir` names a folder for the IR of every stage.
     """
     output_type = output_type_named(output_type)
     target = tosa_target_for(output_type, tosa_target)
     source = Model(model)
     captured = capture(source, source.required_examples(args, kwargs), source.dynamic_shapes(dynamic_shapes))
-    return lower_captured(
-        {"forward": captured}, output_type, external_weights=external_weights, tosa_target=target
-    )
+    with keeping_ir(None if keep_ir is None else IrFolder(keep_ir)):
+        return lower_captured({"forward": captured}, output_type, (), external_weights, target)

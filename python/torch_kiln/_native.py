@@ -12,6 +12,7 @@ import torch_kiln
 
 from .errors import KilnError, LoweringError
 
+LINALG_PIPELINE = "torch-backend-to-linalg-on-tensors-backend-pipeline"
 _REFUSAL = re.compile(
     r"^(?P<place>.*?):(?P<line>\d+):(?:\d+:)? error: cannot lower (?P<what>.*)$", re.MULTILINE
 )
@@ -54,10 +55,10 @@ def _report(diagnostics: str) -> str:
     return "\n".join([f"cannot lower {total} operation{'s' * (total > 1)}:", *lines])
 
 
-def run_pipeline(source: str, *passes: str) -> str:
+def run_pipeline(source: str, *passes: str, locations: bool = True) -> str:
     """The result is in generic form, which other versions of MLIR can read."""
     pipeline = f"--pass-pipeline=builtin.module({','.join(passes)})"
-    return _run([pipeline, "--mlir-print-op-generic", "--mlir-print-debuginfo"], source)
+    return _run([pipeline, "--mlir-print-op-generic", *["--mlir-print-debuginfo"] * locations], source)
 
 
 @functools.cache

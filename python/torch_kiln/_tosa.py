@@ -4,12 +4,12 @@ import os
 import shutil
 import subprocess
 import sysconfig
-import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ._files import replacing
 from .errors import ArgumentError, KilnError
 
 TARGET_ATTRIBUTE = "kiln.tosa_target"
@@ -97,13 +97,8 @@ def save_tosa(module: Any, path: str | os.PathLike[str]) -> None:
     if not hasattr(module, "operation") or TARGET_ATTRIBUTE not in module.operation.attributes:
         raise ArgumentError("save_tosa takes a module that was lowered with output_type='tosa'")
     text = module.operation.get_asm(print_generic_op_form=True)
-    try:
-        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-            draft = Path(folder) / f"draft{path.suffix}"
-            if path.suffix == ".tosa":
-                _serialize(text, draft)
-            else:
-                draft.write_text(text)
-            draft.replace(path)
-    except OSError as error:
-        raise KilnError(f"cannot write {path}: {error.strerror}") from error
+    with replacing(path) as draft:
+        if path.suffix == ".tosa":
+            _serialize(text, draft)
+        else:
+            draft.write_text(text)

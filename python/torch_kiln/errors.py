@@ -21,5 +21,17 @@ class ExecutionError(KilnError):
     """A check failed while a compiled model ran, where eager PyTorch would raise too."""
 
 
+class DeviceError(KilnError):
+    """The device or its driver is missing, or lacks something that the compiled code needs."""
+
+
+class FileError(KilnError):
+    """A file cannot be read or written, or is damaged."""
+
+
 class _IndexOutOfRangeError(ExecutionError, IndexError):
     """Also an IndexError, which is what callers of eager code catch."""
+
+
+def failed_check(message: str) -> ExecutionError:
+    return (_IndexOutOfRangeError if "out of range" in message else ExecutionError)(message)

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 import torch_kiln
 from e2e_testing.framework import assert_matches
 from torch_kiln import ArgumentError, ExecutionError
-from torch_kiln._runtime.iree_module import borrow
+from torch_kiln._runtime.devices import open_device
 
 
 @pytest.fixture(scope="module")
@@ -36,7 +36,7 @@ def test_any_layout_of_input(affine, image):
 
 def test_aligned_inputs_are_not_copied():
     tensor = torch.zeros(16)
-    view = borrow(tensor)
+    view = open_device("cpu", 0).view(tensor)
     tensor.fill_(7)
     assert view.map().asarray([16], tensor.numpy().dtype).tolist() == [7] * 16
 
@@ -46,7 +46,7 @@ def test_aligned_inputs_are_not_copied():
     [
         (
             (torch.ones(4, 6).double(), torch.ones(6)),
-            "'image' must have dtype torch.float32, not torch.float64",
+            "'image' must have dtype float32, not float64",
         ),
         ((torch.ones(4, 6), torch.ones(5)), r"'shift' must have shape \[6\], not \[5\]"),
         ((torch.ones(24), torch.ones(6)), r"'image' must have shape \[4, 6\], not \[24\]"),

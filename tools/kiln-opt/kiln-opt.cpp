@@ -15,7 +15,8 @@ int main(int argc, char **argv) {
               linalg::LinalgDialect, math::MathDialect, memref::MemRefDialect, scf::SCFDialect,
               tensor::TensorDialect, tosa::TosaDialect, vector::VectorDialect,
               kiln::torch::TorchDialect, kiln::torch::TorchConversionDialect,
-              kiln::iree::FlowDialect, kiln::iree::HalDialect, kiln::iree::StreamDialect>();
+              kiln::iree::CodegenDialect, kiln::iree::FlowDialect, kiln::iree::GpuDialect,
+              kiln::iree::HalDialect, kiln::iree::StreamDialect, kiln::iree::UtilDialect>();
   func::registerInlinerExtension(registry);
   tensor::registerInferTypeOpInterfaceExternalModels(registry);
 

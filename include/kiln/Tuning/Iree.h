@@ -6,33 +6,38 @@
 
 namespace kiln::iree {
 
-template <typename Self> struct OpenDialect : Dialect {
+template <const StringLiteral &prefix> struct OpenDialect : Dialect {
   explicit OpenDialect(MLIRContext *context)
-      : Dialect(Self::getDialectNamespace(), context, TypeID::get<Self>()) {
+      : Dialect(prefix, context, TypeID::get<OpenDialect>()) {
     allowUnknownOperations();
     allowUnknownTypes();
   }
+  static StringRef getDialectNamespace() { return prefix; }
+  Attribute parseAttribute(DialectAsmParser &parser, Type type) const override {
+    return OpaqueAttr::get(StringAttr::get(getContext(), prefix), parser.getFullSymbolSpec(),
+                           type ? type : NoneType::get(getContext()));
+  }
 };
 
-struct FlowDialect : OpenDialect<FlowDialect> {
-  using OpenDialect::OpenDialect;
-  static StringRef getDialectNamespace() { return "flow"; }
-};
+inline constexpr StringLiteral kCodegen = "iree_codegen", kFlow = "flow", kGpu = "gpu",
+                               kHal = "hal", kStream = "stream", kUtil = "util";
+using CodegenDialect = OpenDialect<kCodegen>;
+using FlowDialect = OpenDialect<kFlow>;
+using GpuDialect = OpenDialect<kGpu>;
+using HalDialect = OpenDialect<kHal>;
+using StreamDialect = OpenDialect<kStream>;
+using UtilDialect = OpenDialect<kUtil>;
 
-struct StreamDialect : OpenDialect<StreamDialect> {
-  using OpenDialect::OpenDialect;
-  static StringRef getDialectNamespace() { return "stream"; }
-};
+enum class Device : uint8_t { Cpu, Cuda, Vulkan };
 
-struct HalDialect : OpenDialect<HalDialect> {
-  using OpenDialect::OpenDialect;
-  static StringRef getDialectNamespace() { return "hal"; }
-};
+/// Declares a global that IREE fills from the parameter `name` when it loads the module, and reads
+/// it at the builder's position.
+Value readParameter(ImplicitLocOpBuilder &b, StringRef name, RankedTensorType type);
 
 /// A call of a kernel. It has no side effects.
 bool isDispatch(Operation *op);
 
-/// A tensor with its sizes. A result has no value yet.
+/// A tensor with its sizes. A result has no value, or the one that the kernel updates.
 struct Buffer {
   Value value;
   RankedTensorType type;
@@ -44,25 +49,40 @@ class KernelBody : public ImplicitLocOpBuilder {
 public:
   /// A flat memref over the elements of an input tensor, or of the result for null. Bools are i8.
   Value memory(Value tensor);
-  /// A size that the host computed.
+  /// Bools are widened and narrowed on the way.
+  Value load(Value memory, const Size &position, Type element);
+  void store(Value element, Value memory, const Size &position);
+  /// A number that the host computed.
+  Value importNumber(Value number);
   Size import(const Size &size);
   Shape import(ArrayRef<Size> sizes);
-  /// Which of the kernel's work items this is.
-  Size item();
+  /// Which of the kernel's work items this is. On a GPU, an item is the work of one thread.
+  Size item() const { return currentItem; }
+  /// Divides `flat` by `extent`, and returns the remainder. Neither is negative.
+  Size peel(Size &flat, const Size &extent);
+  /// The index along each of `extents` in iteration `flat` of them all.
+  Shape unflatten(Size flat, ArrayRef<Size> extents);
 
 private:
   friend class Kernels;
-  KernelBody(Location loc, Block *block, ArrayRef<Buffer> buffers);
+  KernelBody(Location loc, Block *block, ArrayRef<Buffer> buffers, Device device);
 
   Block *block;
   ArrayRef<Buffer> buffers;
-  SmallVector<Value> hostSizes;
+  Device device;
+  SmallVector<Value> hostNumbers;
+  IRMapping imported;
+  /// Imported values are computed before this op.
+  Operation *start = nullptr;
+  Size currentItem;
 };
 
 /// Adds kernels to a module, once for each distinct body.
 class Kernels {
 public:
-  explicit Kernels(ModuleOp module) : module(module) {}
+  Kernels(ModuleOp module, Device device) : device(device), module(module) {}
+
+  const Device device;
 
   /// Builds a call that runs `emit`'s code for each of `items`, in parallel.
   Value dispatch(ImplicitLocOpBuilder &b, StringRef name, const Size &items,

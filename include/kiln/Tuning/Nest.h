@@ -57,9 +57,4 @@ std::optional<Nest> matchNest(ImplicitLocOpBuilder &b, Views &views, linalg::Gen
 Value emitNest(ImplicitLocOpBuilder &b, Views &views, iree::Kernels &kernels, Nest nest,
                const CpuTarget &target);
 
-/// A kernel for a loop that updates a tensor element by element, such as a scatter, or null.
-/// IREE would run that loop on the host, and wait for the device at each step.
-Value emitUpdateLoop(ImplicitLocOpBuilder &b, Views &views, iree::Kernels &kernels,
-                     scf::ForOp loop);
-
 } // namespace kiln

@@ -26,6 +26,7 @@ struct View {
 /// Whether stepping by `outer` is the same as `extent` steps by `inner`.
 bool continues(const Size &outer, const Size &inner, const Size &extent);
 Shape contiguousStrides(ArrayRef<Size> shape);
+Size positionOf(const Size &offset, ArrayRef<Size> strides, ArrayRef<Size> indices);
 
 class Views {
 public:
@@ -33,6 +34,8 @@ public:
 
   /// In terms of the function's arguments where possible, so that equal sizes look equal.
   Shape shape(Value tensor);
+  Size size(OpFoldResult mixed);
+  iree::Buffer buffer(Value tensor);
   View of(Value tensor);
   /// The view with one stride for each loop of `map`, or nothing if `map` is not linear.
   std::optional<View> through(Value tensor, AffineMap map);
@@ -47,7 +50,6 @@ public:
 
 private:
   Size size(Value tensor, int64_t dim);
-  Size size(OpFoldResult mixed);
   std::optional<View> ofProducer(Operation *op);
 
   ImplicitLocOpBuilder &b;

@@ -10,17 +10,20 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, free_unbacked_symbols
 from torch.utils import _pytree as pytree
 
-from .._runtime.arguments import Arguments
+from .._runtime.arrays import dtype_name
 from .._runtime.interface import Interface, Output
-from .._runtime.results import ResultTemplate
+from .._stages import announce
 from ..errors import CaptureError, KilnError
 from . import kept_ops, origins, torchscript
+from .arguments import Arguments
 from .decompositions import FIRST_TRACE, Table, decomposition_table
 from .dynamic_shapes import FakeInputs, formula
 from .history import require_no_history
+from .host import OnHost
 from .model import Model
 from .python_state import PythonState
 from .randomness import RandomSource
+from .results import ResultTemplate
 from .settings import tracing_settings
 from .value_reads import ValueReads
 from .weights import Weight, lift_weights
@@ -35,7 +38,13 @@ class Captured:
     weights: list[Weight]
     """The graph's last inputs."""
     interface: Interface
-    has_data_dependent_outputs: bool
+    structure: pytree.TreeSpec
+    """Of the arguments."""
+
+    def numbered_weights(self) -> dict[int, torch.Tensor]:
+        """By their number among the graph's inputs."""
+        first = len(self.graph.graph.find_nodes(op="placeholder")) - len(self.weights)
+        return dict(enumerate((weight.tensor for weight in self.weights), first))
 
 
 def _trace(
@@ -76,6 +85,7 @@ def _trace_model(
     fakes: FakeInputs,
     inputs: list[torch.Tensor],
     reads: ValueReads,
+    host: OnHost,
     pre_dispatch: bool,
 ) -> tuple[torch.fx.GraphModule, ResultTemplate]:
     templates, state = [], PythonState(model.function)
@@ -84,13 +94,15 @@ def _trace_model(
         remaining = iter(tensors[:-1])
         bound = arguments.bound([next(remaining) if isinstance(x, torch.Tensor) else x for x in fakes.leaves])
         shapes = [x.shape for x in tensors]
-        with torchscript.interpreted(), fakes.symbolic_indexing(), reads.recorded():
-            templates.append(ResultTemplate(model.function(*bound.args, **bound.kwargs)))
-        state.trace_updates()
+        with host:
+            with torchscript.interpreted(), fakes.symbolic_indexing(), reads.recorded():
+                result = model.function(*bound.args, **bound.kwargs)
+            state.trace_updates()
+        templates.append(ResultTemplate(result))
         if shapes != [x.shape for x in tensors]:
             raise CaptureError("the model changes the shape of an input in place")
         _require_returned(bound.arguments, [*tensors, *templates[-1].computed])
-        return [_as_tensor(result) for result in templates[-1].computed]
+        return [_as_tensor(host.moved(result)) for result in templates[-1].computed]
 
     def trace_again() -> torch.fx.GraphModule:
         with fakes.mode:
@@ -168,6 +180,11 @@ def _order_inputs(
     return state, [weight for node, weight in frozen if node.users]
 
 
+def _output(traced: torch.Tensor) -> Output:
+    shape = None if free_unbacked_symbols(traced.shape) else tuple(map(formula, traced.shape))
+    return Output(dtype_name(traced), shape)
+
+
 def _capture(
     model: Model, arguments: Arguments, fakes: FakeInputs, kept: Collection[str], with_seed: bool
 ) -> Captured:
@@ -175,12 +192,12 @@ def _capture(
     seed_index = len(inputs)
     with fakes.mode:
         inputs.append(torch.empty((), dtype=torch.int64))
-    reads = ValueReads()
-    traced, results = _trace_model(model, arguments, fakes, inputs, reads, pre_dispatch=bool(kept))
+    reads, host = ValueReads(), OnHost()
+    traced, results = _trace_model(model, arguments, fakes, inputs, reads, host, pre_dispatch=bool(kept))
     if kept:
         kept_ops.hide(traced, kept)
         traced = _trace(traced, inputs, FIRST_TRACE)
-    weights = lift_weights(traced, model.module)
+    weights = lift_weights(traced, model.module, host)
     inputs += [fakes.mode.from_tensor(weight.tensor.detach(), static_shapes=True) for weight in weights]
     # The first trace has recorded autocast's casts.
     with torch.autocast("cpu", enabled=False):
@@ -200,16 +217,15 @@ def _capture(
 
     outputs = [node.meta["val"] for node in graph.output_node().args[0]]  # type: ignore[union-attr]
     interface = Interface(
-        structure=arguments.structure,
         parameters=fakes.parameters,
         guards=fakes.guards([size for x in [*inputs, *outputs] for size in x.shape]),
-        state=tuple(weight.tensor for weight in state),
+        state=tuple(host.original(weight.tensor) for weight in state),
         takes_seed=bool(seed.users),
-        outputs=tuple(Output(x.dtype, tuple(map(formula, x.shape))) for x in outputs),
+        outputs=tuple(map(_output, outputs)),
         results=results,
         mutated=tuple(map(graph.find_nodes(op="placeholder").index, mutated)),
     )
-    return Captured(functional, frozen, interface, any(free_unbacked_symbols(x.shape) for x in outputs))
+    return Captured(functional, frozen, interface, arguments.structure)
 
 
 def capture(
@@ -219,17 +235,19 @@ def capture(
     *,
     kept: Collection[str] = (),
     with_seed: bool = False,
+    as_given: bool = False,
 ) -> Captured:
-    """With `with_seed`, random ops become functions of a seed input."""
+    """With `with_seed`, random ops become functions of a seed input. `as_given` is as for FakeInputs."""
     arguments.key()
+    announce("tracing")
     try:
         with tracing_settings():
-            fakes = FakeInputs(arguments, dynamic_shapes)
+            fakes = FakeInputs(arguments, dynamic_shapes, as_given=as_given)
             try:
                 return _capture(model, arguments, fakes, kept, with_seed)
             except RuntimeError:
                 # The model may need a size of 1 to stay 1, to broadcast it.
-                if not fakes.has_enlarged_example:
+                if as_given or not fakes.has_enlarged_example:
                     raise
             return _capture(
                 model, arguments, FakeInputs(arguments, dynamic_shapes, enlarge=False), kept, with_seed

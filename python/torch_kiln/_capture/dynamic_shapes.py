@@ -17,9 +17,10 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, free_unb
 from torch.utils import _pytree as pytree
 from torch.utils._sympy.printers import PythonPrinter
 
-from .._runtime.arguments import Arguments
-from .._runtime.interface import ConstantParameter, DynamicSize, TensorParameter
+from .._runtime.arrays import dtype_name
+from .._runtime.interface import ConstantParameter, DynamicSize, Path, TensorParameter, spelled
 from ..errors import ArgumentError, CaptureError
+from .arguments import Arguments, plain_key
 from .origins import Finder, Origin
 
 
@@ -50,7 +51,7 @@ def _leaf_specs(value: Any, spec: Any, name: str) -> Iterator[Any]:
         yield spec
         return
     children = pytree.tree_flatten_with_path(value, is_leaf=lambda child: child is not value)[0]
-    keys = [getattr(key, "key", getattr(key, "name", getattr(key, "idx", None))) for (key,), _ in children]
+    keys = [plain_key(key) for (key,), _ in children]
     if isinstance(spec, Sequence) and len(spec) == len(keys):
         spec = dict(zip(keys, spec, strict=True))
     if spec is not None and (not isinstance(spec, Mapping) or not set(spec) <= set(keys)):
@@ -103,8 +104,14 @@ class _Guards(list[Any]):
 
 
 class FakeInputs:
-    def __init__(self, arguments: Arguments, dynamic_shapes: Any, *, enlarge: bool = True) -> None:
-        """Models and PyTorch treat sizes 0 and 1 apart, so `enlarge` traces the general case instead."""
+    def __init__(
+        self, arguments: Arguments, dynamic_shapes: Any, *, enlarge: bool = True, as_given: bool = False
+    ) -> None:
+        """Models and PyTorch treat sizes 0 and 1 apart, so `enlarge` traces the general case instead.
+
+        With `as_given`, the trace must hold for these very arguments, and stays dynamic only where it can.
+        """
+        self._as_given = as_given
         self._smallest_hint = 2 if enlarge else 1
         self._env = ShapeEnv(specialize_zero_one=False, duck_shape=False)
         self._guards = self._env.guards = _Guards()
@@ -112,23 +119,25 @@ class FakeInputs:
         self._symbols: dict[str, tuple[sympy.Symbol, Any]] = {}
         self._examples: dict[str, int] = {}
         self._must_stay_dynamic: dict[sympy.Symbol, str] = {}
-        self.parameters: dict[str, TensorParameter | ConstantParameter] = {}
+        self.parameters: dict[Path, TensorParameter | ConstantParameter] = {}
         self.leaves: list[Any] = []
 
         declared = None if dynamic_shapes is None else _by_parameter(arguments, dynamic_shapes)
         specs = _leaf_specs(arguments.bound(arguments.leaves).arguments, declared, "the arguments")
-        for name, leaf, spec in zip(arguments.names(), arguments.leaves, specs, strict=True):
+        for path, leaf, spec in zip(arguments.paths(), arguments.leaves, specs, strict=True):
+            name = spelled(path)
             if isinstance(leaf, torch.Tensor):
-                self._add_tensor(name, leaf, _axis_specs(name, leaf.dim(), spec))
+                self._add_tensor(path, leaf, _axis_specs(name, leaf.dim(), spec))
             elif spec is None:
-                self.parameters[name] = ConstantParameter(leaf)
+                self.parameters[path] = ConstantParameter(leaf)
                 self.leaves.append(leaf)
             else:
                 raise ArgumentError(f"dynamic_shapes names '{name}', which is not a tensor")
 
-    def _add_tensor(self, name: str, example: torch.Tensor, dims: dict[int, Any]) -> None:
+    def _add_tensor(self, path: Path, example: torch.Tensor, dims: dict[int, Any]) -> None:
+        name = spelled(path)
         sizes = [self._size(name, axis, size, dims.get(axis)) for axis, size in enumerate(example.shape)]
-        self.parameters[name] = TensorParameter(example.dtype, tuple(declared for declared, _ in sizes))
+        self.parameters[path] = TensorParameter(dtype_name(example), tuple(declared for declared, _ in sizes))
         with self.mode:
             self.leaves.append(
                 torch.empty([traced for _, traced in sizes], dtype=example.dtype, device="cpu")
@@ -150,10 +159,12 @@ class FakeInputs:
         declared = DynamicSize(label, label, root.min or 0, high, scale, offset)
         if problem := declared.solve(size, self._examples):
             raise ArgumentError(f"the example for '{name}' does not fit dynamic_shapes: {problem}")
+        if self._as_given and self._examples[label] < 2:
+            return size, size
         if label not in self._symbols:
             self._symbols[label] = self._new_symbol(declared, self._examples[label])
         symbol, traced = self._symbols[label]
-        if kind != "AUTO" and declared.low < high:
+        if kind != "AUTO" and declared.low < high and not self._as_given:
             self._must_stay_dynamic.setdefault(symbol, f"size {axis} of '{name}'")
         return replace(declared, symbol=str(symbol)), traced * scale + offset
 

@@ -8,9 +8,9 @@ import torch
 from torch.export import Dim, ExportedProgram
 from torch.utils import _pytree as pytree
 
-from .._runtime.arguments import Arguments, signature_of
 from ..errors import ArgumentError
 from . import torchscript
+from .arguments import Arguments, signature_of
 
 
 def _as_exported(signature: inspect.Signature, in_spec: pytree.TreeSpec) -> inspect.Signature:

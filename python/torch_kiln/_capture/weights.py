@@ -7,7 +7,9 @@ from dataclasses import dataclass
 import torch
 from torch._subclasses import FakeTensor
 
+from .._runtime.arrays import identity
 from ..errors import CaptureError
+from .host import OnHost
 
 
 @dataclass(frozen=True)
@@ -16,17 +18,12 @@ class Weight:
     tensor: torch.Tensor
 
 
-def _identity(tensor: torch.Tensor) -> Hashable:
-    """The same for tied weights, and for a parameter and its `.data`."""
-    return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride(), tensor.is_neg(), tensor.is_conj()
-
-
 def _names(module: torch.nn.Module | None) -> dict[Hashable, str]:
     named = [*module.named_parameters(), *module.named_buffers()] if module else []
-    return {_identity(tensor): name for name, tensor in named if tensor.layout == torch.strided}
+    return {identity(tensor): name for name, tensor in named if tensor.layout == torch.strided}
 
 
-def lift_weights(traced: torch.fx.GraphModule, module: torch.nn.Module | None) -> list[Weight]:
+def lift_weights(traced: torch.fx.GraphModule, module: torch.nn.Module | None, host: OnHost) -> list[Weight]:
     """Appends a placeholder to the graph for each weight returned."""
     graph, names = traced.graph, _names(module)
     first_op = next(node for node in graph.nodes if node.op != "placeholder")
@@ -39,12 +36,14 @@ def lift_weights(traced: torch.fx.GraphModule, module: torch.nn.Module | None) -
         if isinstance(tensor, FakeTensor) or not tensor.is_cpu or tensor.layout != torch.strided:
             kind = "fake" if isinstance(tensor, FakeTensor) else tensor.layout
             raise CaptureError(
-                f"the model holds a {kind} tensor on {tensor.device}; weights must be dense, on the CPU"
+                f"the model holds a {kind} tensor on {tensor.device}; "
+                "weights must be dense, on the CPU or CUDA"
             )
-        if (key := _identity(tensor)) not in placeholders:
+        if (key := identity(tensor)) not in placeholders:
             with graph.inserting_before(first_op):
                 placeholders[key] = graph.placeholder(f"weight_{len(weights)}")
-            weights.append(Weight(names.get(key, f"constant{len(weights)}"), tensor))
+            name = names.get(identity(host.original(tensor)), f"constant{len(weights)}")
+            weights.append(Weight(name, tensor))
         node.replace_all_uses_with(placeholders[key])
     traced.recompile()
     return weights

@@ -1,1 +1,1 @@
-"""Calls compiled programs. Nothing here imports the compiler."""
+"""Calls, saves and loads compiled programs. Nothing here imports torch or the compiler."""

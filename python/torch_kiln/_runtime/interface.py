@@ -5,24 +5,29 @@ random seed if it needs one, and the weights. Its outputs are the model's result
 then the new value of each input that the model changes in place.
 """
 
-import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
-import torch
-from torch.utils import _pytree as pytree
+import numpy as np
 
 from ..errors import ArgumentError
-from .arguments import Arguments, guard_key
-from .results import ResultTemplate
+from .arrays import Array, dtype_name, is_array
+from .formulas import evaluate
 
 Symbols = dict[str, int]
+Path = tuple[Hashable, ...]
+"""A parameter's name, and then the keys that lead to a leaf within that argument."""
 
 
-def evaluate(formula: int | str, symbols: Symbols) -> Any:
-    """A formula is Python that PyTorch printed from a symbolic size or guard."""
-    return formula if isinstance(formula, int) else eval(formula, {"math": math, "torch": torch}, symbols)
+def guard_key(constant: Any) -> tuple[Any, Any]:
+    """Tells 1 from 1.0 and True, and 0.0 from -0.0; NaN equals itself."""
+    return type(constant), repr(constant) if isinstance(constant, float | complex | np.inexact) else constant
+
+
+def spelled(path: Path) -> str:
+    """Like `batch['ids']`."""
+    return str(path[0]) + "".join(f"[{key!r}]" for key in path[1:])
 
 
 @dataclass(frozen=True)
@@ -54,16 +59,16 @@ class DynamicSize:
 
 @dataclass(frozen=True)
 class TensorParameter:
-    dtype: torch.dtype
+    dtype: str
     shape: tuple[int | DynamicSize, ...]
 
     def mismatch(self, given: Any, symbols: Symbols) -> str:
-        if not isinstance(given, torch.Tensor):
+        if not is_array(given):
             return f"must be a tensor, not {given!r}"
-        if given.dtype != self.dtype:
-            return f"must have dtype {self.dtype}, not {given.dtype}"
+        if dtype_name(given) != self.dtype:
+            return f"must have dtype {self.dtype}, not {dtype_name(given)}"
         wrong_shape = f"must have shape [{', '.join(map(str, self.shape))}], not {list(given.shape)}"
-        if given.dim() != len(self.shape):
+        if given.ndim != len(self.shape):
             return wrong_shape
         for expected, size in zip(self.shape, given.shape, strict=True):
             if isinstance(expected, int):
@@ -79,9 +84,9 @@ class ConstantParameter:
     value: Hashable
 
     def mismatch(self, given: Any, symbols: Symbols) -> str:
-        if not isinstance(given, torch.Tensor) and guard_key(given) == guard_key(self.value):
+        if not is_array(given) and guard_key(given) == guard_key(self.value):
             return ""
-        shown = "a tensor" if isinstance(given, torch.Tensor) else repr(given)
+        shown = "a tensor" if is_array(given) else repr(given)
         return (
             f"was compiled as the constant {self.value!r} and cannot be {shown}; pass a tensor "
             "when compiling, or compile without examples to recompile for each new value"
@@ -90,35 +95,52 @@ class ConstantParameter:
 
 @dataclass(frozen=True)
 class Output:
-    dtype: torch.dtype
-    shape: tuple[int | str, ...]
+    dtype: str
+    shape: tuple[int | str, ...] | None
+    """Numbers and formulas, or None if only running the program tells."""
+
+
+class Results(Protocol):
+    """How the outputs make up the model's result."""
+
+    def fill(self, outputs: Sequence[Array]) -> Any: ...
+
+    def as_tree(self) -> Any:
+        """In the form of `nesting`."""
 
 
 @dataclass(frozen=True)
 class Interface:
-    structure: pytree.TreeSpec
-    parameters: dict[str, TensorParameter | ConstantParameter]
-    """By name, one for each leaf of the arguments."""
+    parameters: dict[Path, TensorParameter | ConstantParameter]
+    """One for each leaf of the arguments."""
     guards: tuple[str, ...]
     """Formulas that tracing assumed of the symbols."""
-    state: tuple[torch.Tensor, ...]
+    state: tuple[Array, ...]
     takes_seed: bool
     outputs: tuple[Output, ...]
-    results: ResultTemplate
+    results: Results
     mutated: tuple[int, ...]
     """For each of the last outputs, the input that it is written back to."""
 
-    def check(self, arguments: Arguments) -> Symbols:
-        """Raises unless the arguments are as declared."""
-        if arguments.structure != self.structure:
-            expected, given = (", ".join(names) or "none" for names in (self.parameters, arguments.names()))
-            detail = "in other containers" if expected == given else f"but got: {given}"
-            raise ArgumentError(f"the model was compiled for the arguments: {expected}; {detail}")
+    def other_arguments(self, paths: Sequence[Path]) -> ArgumentError:
+        """The error for a call whose leaves are at `paths`."""
+        expected, given = (", ".join(map(spelled, some)) or "none" for some in (self.parameters, paths))
+        detail = "in other containers" if expected == given else f"but got: {given}"
+        return ArgumentError(f"the model was compiled for the arguments: {expected}; {detail}")
+
+    def check(self, leaves: Sequence[Any]) -> Symbols:
+        """Raises unless the leaves are as declared."""
         symbols: Symbols = {}
-        for (name, parameter), leaf in zip(self.parameters.items(), arguments.leaves, strict=True):
+        for (path, parameter), leaf in zip(self.parameters.items(), leaves, strict=True):
             if problem := parameter.mismatch(leaf, symbols):
-                raise ArgumentError(f"argument '{name}' {problem}")
+                raise ArgumentError(f"argument '{spelled(path)}' {problem}")
         return symbols
 
     def holds_for(self, symbols: Symbols) -> bool:
         return all(evaluate(guard, symbols) for guard in self.guards)
+
+    def output_shapes(self, symbols: Symbols) -> list[list[int] | None]:
+        return [
+            None if output.shape is None else [evaluate(size, symbols) for size in output.shape]
+            for output in self.outputs
+        ]

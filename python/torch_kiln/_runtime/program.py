@@ -1,63 +1,81 @@
-"""A loaded program: compiled code with its weights, under the calling convention."""
+"""Compiled code with its interface, and a call of it."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
 
-import torch
+import numpy as np
 
 from ..errors import ArgumentError
-from .interface import Interface, Symbols, evaluate
-from .iree_module import Function
+from . import arrays
+from .arrays import Array, Place
+from .hardware import Target
+from .interface import Interface, Symbols
 
 
-def _share_memory(first: torch.Tensor, second: torch.Tensor) -> bool:
-    return first.numel() > 0 and first.untyped_storage().data_ptr() == second.untyped_storage().data_ptr()
+class Runnable(Protocol):
+    target: Target
+
+    def __call__(self, inputs: Sequence[Array], outputs: list[Array | None], ordinal: int = 0) -> None: ...
 
 
-class Loaded:
-    """Compiled code, with the inputs that never change."""
-
-    def __init__(self, forward: Function, parameters: dict[int, torch.Tensor]) -> None:
-        self._forward = forward
-        self._parameters = [forward.borrow(i, parameters[i]) for i in forward.inputs if i in parameters]
-        self._per_call = [index for index in forward.inputs if index not in parameters]
-
-    def __call__(self, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> None:
-        views = [self._forward.borrow(index, inputs[index]) for index in self._per_call]
-        self._forward(views + self._parameters, outputs)
-
-
+@dataclass(frozen=True)
 class Program:
-    def __init__(self, interface: Interface, code_for: Callable[[Sequence[torch.Tensor]], Loaded]) -> None:
-        """`code_for` receives the tensors of a call."""
-        self.interface = interface
-        self._code_for = code_for
+    interface: Interface
+    code: Runnable
 
-    def output_shapes(self, symbols: Symbols) -> list[list[int]]:
-        return [[evaluate(size, symbols) for size in output.shape] for output in self.interface.outputs]
 
-    def __call__(self, leaves: Sequence[Any], shapes: list[list[int]]) -> Any:
-        interface = self.interface
-        inputs = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
-        code = self._code_for(inputs)
+def _place_of_results(program: Program, tensors: Sequence[Array], default: Place) -> Place:
+    gpus = {array.device for array in [*tensors, *program.interface.state] if arrays.is_on_gpu(array)}
+    if len(gpus) > 1:
+        raise ArgumentError(f"the tensors are on several GPUs: {', '.join(sorted(map(str, gpus)))}")
+    if gpus and program.code.target.backend != "cuda":
+        raise ArgumentError(
+            f"a tensor is on {gpus.pop()}, but the backend is '{program.code.target.backend}'; "
+            "move it to the CPU, or compile with backend='cuda'"
+        )
+    return gpus.pop() if gpus else arrays.place_of(tensors[0]) if tensors else default
+
+
+def _require_changeable(changed: Array, inputs: Sequence[Array], is_argument: bool) -> None:
+    # Tracing took it to be contiguous, and so cannot tell if `x.contiguous().add_(1)` changes x.
+    if is_argument and not arrays.is_contiguous(changed):
+        raise ArgumentError("the model changes an argument in place, so that must be contiguous")
+    if isinstance(changed, np.ndarray) and not changed.flags.writeable:
+        raise ArgumentError("the model changes an argument in place, so that must not be read-only")
+    if sum(arrays.share_memory(changed, other) for other in inputs) > 1:
+        raise ArgumentError("the model changes a tensor in place that shares memory with another input")
+
+
+class Plan:
+    """What is the same for all calls with the same shapes."""
+
+    def __init__(self, program: Program, leaves: Sequence[Any], symbols: Symbols, default: Place) -> None:
+        """Results go to `default` if the call has no arrays."""
+        self._interface, self._code = program.interface, program.code
+        self._tensors = [index for index, leaf in enumerate(leaves) if arrays.is_array(leaf)]
+        self._place = _place_of_results(program, [leaves[index] for index in self._tensors], default)
+        self._ordinal = getattr(self._place, "index", None) or 0
+        dtypes = [output.dtype for output in program.interface.outputs]
+        self._outputs = list(zip(program.interface.output_shapes(symbols), dtypes, strict=True))
+
+    def __call__(self, leaves: Sequence[Any]) -> Any:
+        interface, place = self._interface, self._place
+        inputs = [leaves[index] for index in self._tensors]
         inputs += interface.state
         for index in interface.mutated:
-            # Tracing took it to be contiguous, and so cannot tell if `x.contiguous().add_(1)` changes x.
-            if index < len(inputs) - len(interface.state) and not inputs[index].is_contiguous():
-                raise ArgumentError("the model changes an argument in place, so that must be contiguous")
-            if sum(_share_memory(inputs[index], other) for other in inputs) > 1:
-                raise ArgumentError(
-                    "the model changes a tensor in place that shares memory with another input"
-                )
+            _require_changeable(inputs[index], inputs, index < len(self._tensors))
         if interface.takes_seed:
-            inputs.append(torch.randint(-(2**63), 2**63 - 1, (), device="cpu"))
+            inputs.append(arrays.draw_seed(place))
 
         outputs = [
-            torch.empty(shape, dtype=output.dtype, device="cpu")
-            for shape, output in zip(shapes, interface.outputs, strict=True)
+            None if shape is None else arrays.empty(shape, dtype, place) for shape, dtype in self._outputs
         ]
-        code(inputs, outputs)
+        self._code(inputs, outputs, self._ordinal)
+        for index, (shape, dtype) in enumerate(self._outputs):
+            if shape is None:
+                outputs[index] = arrays.copied(outputs[index], dtype, place)
 
         for index, value in zip(reversed(interface.mutated), reversed(outputs), strict=False):
-            inputs[index].detach().copy_(value)
+            arrays.assign(inputs[index], value)
         return interface.results.fill(outputs)

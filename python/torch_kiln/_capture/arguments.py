@@ -11,6 +11,9 @@ import numpy as np
 import torch
 from torch.utils import _pytree as pytree
 
+from .._runtime.arrays import storage_problem
+from .._runtime.executable import bind
+from .._runtime.interface import Path, guard_key, spelled
 from ..errors import ArgumentError
 
 # Values that cannot change behind a guard's back.
@@ -22,16 +25,16 @@ IMMUTABLE = (
 )
 
 
-def guard_key(constant: Any) -> tuple[Any, Any]:
-    """Tells 1 from 1.0 and True, and 0.0 from -0.0; NaN equals itself."""
-    return type(constant), repr(constant) if isinstance(constant, float | complex | np.inexact) else constant
-
-
 def signature_of(function: Callable[..., Any]) -> inspect.Signature:
     try:
         return inspect.signature(function)
     except (TypeError, ValueError):
         return inspect.signature(lambda *args, **kwargs: None)
+
+
+def plain_key(entry: Any) -> Hashable:
+    """The key, attribute name or index in one step of a pytree path."""
+    return getattr(entry, "key", getattr(entry, "name", getattr(entry, "idx", None)))
 
 
 @dataclass(frozen=True)
@@ -44,21 +47,16 @@ class Arguments:
 
     @staticmethod
     def bind(signature: inspect.Signature, args: Sequence[Any], kwargs: Mapping[str, Any]) -> "Arguments":
-        try:
-            named = signature.bind(*args, **kwargs).arguments
-        except TypeError as error:
-            raise ArgumentError(f"the arguments do not fit the model's signature: {error}") from None
-        return Arguments(signature, *pytree.tree_flatten(named))
+        return Arguments(signature, *pytree.tree_flatten(bind(signature, args, kwargs)))
 
     def bound(self, leaves: Sequence[Any]) -> inspect.BoundArguments:
         """The same call, with other leaves."""
         return inspect.BoundArguments(self.signature, pytree.tree_unflatten(leaves, self.structure))
 
-    def names(self) -> list[str]:
-        """A name for each leaf, like `batch['ids']`."""
+    def paths(self) -> list[Path]:
+        """One for each leaf."""
         numbered = pytree.tree_unflatten(range(len(self.leaves)), self.structure)
-        paths = [path for path, _ in pytree.tree_flatten_with_path(numbered)[0]]
-        return [str(getattr(first, "key", first)) + pytree.keystr(tuple(rest)) for first, *rest in paths]
+        return [tuple(map(plain_key, path)) for path, _ in pytree.tree_flatten_with_path(numbered)[0]]
 
     def key(self) -> Hashable:
         """Equal for calls that a compiled program cannot tell apart."""
@@ -67,9 +65,8 @@ class Arguments:
     def _leaf_key(self, index: int) -> Hashable:
         leaf = self.leaves[index]
         if isinstance(leaf, torch.Tensor):
-            if leaf.is_cpu and leaf.layout == torch.strided and not leaf.is_nested:
-                return leaf.dtype, leaf.shape
-            problem = f"a {leaf.layout} tensor on {leaf.device}; only dense CPU tensors are supported"
+            if not (problem := storage_problem(leaf)):
+                return leaf.dtype, leaf.shape, leaf.device
         elif isinstance(leaf, IMMUTABLE):
             return guard_key(leaf)
         else:
@@ -77,4 +74,4 @@ class Arguments:
                 f"a {type(leaf).__name__}; pass tensors and constants, in lists, tuples, dicts "
                 "or classes registered with torch.utils._pytree"
             )
-        raise ArgumentError(f"argument '{self.names()[index]}' is {problem}")
+        raise ArgumentError(f"argument '{spelled(self.paths()[index])}' is {problem}")

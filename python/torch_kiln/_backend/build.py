@@ -1,0 +1,89 @@
+"""Takes a module through kiln-opt and IREE, and gives it its weights."""
+
+import contextvars
+import zlib
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+from .._native import LINALG_PIPELINE, run_pipeline
+from .._runtime import arrays
+from .._runtime.arrays import DTYPE_OF_ELEMENT, Array
+from .._runtime.code import Code
+from .._runtime.interface import Interface
+from .._runtime.program import Program
+from .._stages import announce, ir_folder, kept
+from .._tosa import TosaTarget, tosa_pipeline
+from .iree import compile_module
+from .targets import Toolchain, toolchain_for
+
+
+def _code(lowered: str, entry: str, toolchain: Toolchain, unsized: Sequence[int] = ()) -> Code:
+    options = f"entry={entry}" + (f" unsized={','.join(map(str, unsized))}" if unsized else "")
+    source = kept(f"{entry}.mlir", run_pipeline(lowered, f"kiln-runtime-interface{{{options}}}"))
+    bare = run_pipeline(source, locations=False)
+    binary = compile_module(source, bare, toolchain.flags, entry)
+    return Code(toolchain.target, binary, zlib.compress(bare.encode(), 1), entry)
+
+
+def prepared_weights(lowered: str, weights: Mapping[int, Array]) -> dict[int, np.ndarray]:
+    """Runs the module's @prepare on this CPU. Its results are numbered after the graph's own inputs."""
+    if 'sym_name = "prepare"' not in lowered:
+        return {}
+    host = toolchain_for("cpu")
+    prepare = _code(run_pipeline(lowered, "func.func(kiln-expand-math)"), "prepare", host)
+    count = len(prepare.convention.input_elements)
+    results = [
+        arrays.empty(shape, DTYPE_OF_ELEMENT[element]) for element, shape in prepare.convention.output_types
+    ]
+    prepare([weights.get(number) for number in range(count)], results)
+    return dict(enumerate(results, count))
+
+
+def _finish(
+    lowered: str, weights: Mapping[int, Array], interface: Interface, toolchain: Toolchain
+) -> Program:
+    """`lowered` is IREE's input, apart from the calling convention."""
+    announce(f"compiling for {toolchain.target.name}")
+    unsized = [number for number, output in enumerate(interface.outputs) if output.shape is None]
+    with ThreadPoolExecutor(1) as pool:
+        preparing = pool.submit(contextvars.copy_context().run, prepared_weights, lowered, weights)
+        code = _code(lowered, "forward", toolchain, unsized)
+    # Copies, so that a later change to the model cannot reach some weights and miss the prepared ones.
+    own = {
+        number: arrays.copied(weights[number]) for number in code.convention.parameters if number in weights
+    }
+    code.take_parameters(own | preparing.result())
+    return Program(interface, code)
+
+
+def through_linalg(
+    source: str, weights: Mapping[int, Array], interface: Interface, toolchain: Toolchain
+) -> Program:
+    announce("lowering to linalg")
+    if ir_folder() or toolchain.target.backend == "reference":
+        linalg = kept("linalg.mlir", run_pipeline(source, LINALG_PIPELINE))
+    if toolchain.target.backend == "reference":
+        from .reference import ReferenceCode
+
+        return Program(interface, ReferenceCode(toolchain.target, linalg, weights))
+    return _finish(
+        kept("tuned.mlir", run_pipeline(source, toolchain.pipeline)), weights, interface, toolchain
+    )
+
+
+def lowered_to_tosa(source: str, target: TosaTarget, shapes: Sequence[Sequence[int]]) -> str:
+    """IREE cannot run TOSA with dynamic sizes, so this is for arguments of `shapes`."""
+    announce("lowering to TOSA")
+    sizes = ",".join("x".join(map(str, shape)) or "-" for shape in shapes)
+    passes = [f"func.func(torch-fix-sizes{{sizes={sizes}}})"] if shapes else []
+    return kept(
+        "tosa.mlir", run_pipeline(source, *passes, tosa_pipeline(target, "prepare-weights", "check-values"))
+    )
+
+
+def through_tosa(
+    tosa: str, weights: Mapping[int, Array], interface: Interface, toolchain: Toolchain
+) -> Program:
+    return _finish(run_pipeline(tosa, toolchain.tosa_pipeline), weights, interface, toolchain)

@@ -1,0 +1,48 @@
+"""Runs IREE's compiler, unless the cache has its answer."""
+
+import functools
+import importlib.metadata
+import re
+from collections.abc import Sequence
+
+from .._stages import ir_folder
+from ..errors import LoweringError
+from . import cache
+
+_FLAGS = [
+    "--iree-input-demote-f64-to-f32=false",
+    # @prepare has taken the constant work already, and left what would only make the weights larger.
+    "--iree-opt-const-eval=false",
+    "--iree-opt-const-expr-hoisting=false",
+    "--iree-vm-bytecode-module-strip-source-map",
+]
+
+
+@functools.cache
+def _versions() -> str:
+    return " ".join(map(importlib.metadata.version, ("torch-kiln", "iree-base-compiler")))
+
+
+def _summary(diagnostics: str) -> str:
+    errors = [line[:400] for line in diagnostics.splitlines() if re.search("error:|LLVM ERROR", line)]
+    return "\n".join(errors[:3]) or diagnostics[:2000]
+
+
+def compile_module(source: str, without_locations: str, flags: Sequence[str], name: str) -> bytes:
+    """Lines of the user's code serve only the errors, so moving them keeps the cached code."""
+    flags = [*_FLAGS, *flags]
+    key = cache.key_for(_versions(), *flags, without_locations)
+    if folder := ir_folder():
+        dumps = folder.entry(f"iree-{name}")
+        flags += [f"--dump-compilation-phases-to={dumps}", f"--iree-hal-dump-executable-binaries-to={dumps}"]
+    elif (cached := cache.fetch(key)) is not None:
+        return cached
+
+    from iree.compiler import CompilerToolError, compile_str
+
+    try:
+        binary = compile_str(source, input_type="tosa" if '"tosa.' in source else "none", extra_args=flags)
+    except CompilerToolError as error:
+        raise LoweringError(f"IREE could not compile the lowered model:\n{_summary(str(error))}") from None
+    cache.store(key, binary)
+    return binary

@@ -1,0 +1,5 @@
+"""The `kiln` command."""
+
+from .commands import main
+
+__all__ = ["main"]

@@ -1,0 +1,167 @@
+"""The commands and their options. Each imports only what it needs, so that `run` works without torch."""
+
+import math
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+from ..errors import KilnError
+from . import display
+
+_SUFFIXES = (".mlir", ".tosa", ".vmfb", ".kiln")
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except KilnError as error:
+            raise click.ClickException(str(error)) from None
+        except KeyboardInterrupt:
+            ctx.exit(130)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="torch-kiln")
+def main() -> None:
+    """Compile PyTorch models, and run them.
+
+    \b
+    A MODEL is a .kiln, .pt2 or .mlir file, or module:name or file.py:name.
+    An INPUT is a .npy or .npz file, a type like 1x3x224x224xf32 for random
+    values, or a constant like 0.5 or true; NAME=INPUT passes it by name.
+    """
+
+
+def _takes_a_model(command: Callable[..., None]) -> Callable[..., None]:
+    decorators = [
+        click.argument("model"),
+        click.argument("inputs", metavar="[INPUT]...", nargs=-1),
+        click.option("--backend", metavar="NAME", help="cpu (the default), cuda, vulkan or reference."),
+        click.option("--target", metavar="NAME", help="A CPU or GPU, like x86-64-v3, aarch64 or sm_86."),
+        click.option(
+            "--output-type",
+            type=click.Choice(["torch", "linalg", "tosa"], case_sensitive=False),
+            help="The IR to write, or to go through. The default is linalg.",
+        ),
+        click.option("--tosa-version", metavar="VERSION", help="1.0 or 1.1.draft."),
+        click.option(
+            "--dynamic",
+            metavar="INPUT:AXIS[:LABEL[:MAX]]",
+            multiple=True,
+            help="Make a size dynamic. INPUT is a position or name; sizes with one LABEL are equal.",
+        ),
+        click.option(
+            "--keep-ir", type=click.Path(file_okay=False), help="A folder for the IR of every stage."
+        ),
+    ]
+    for decorator in reversed(decorators):
+        command = decorator(command)
+    return command
+
+
+_json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON instead of a table.")
+
+
+def _output_option(description: str) -> Any:
+    return click.option("-o", "--output", type=click.Path(dir_okay=False, path_type=Path), help=description)
+
+
+def _require_writable(output: Path | None, suffixes: tuple[str, ...]) -> None:
+    """Before a long compile, not after it."""
+    if output and output.suffix not in suffixes:
+        raise click.BadParameter(f"{output} must end in one of {', '.join(suffixes)}", param_hint="--output")
+    if output and not output.parent.is_dir():
+        raise click.BadParameter(f"there is no folder {output.parent}", param_hint="--output")
+
+
+def _open(model: str, inputs: tuple[str, ...], options: dict[str, Any]) -> Any:
+    from .sources import Options, open_source
+
+    return open_source(model, inputs, Options(**options))
+
+
+@main.command("compile")
+@_takes_a_model
+@_output_option("A .mlir, .tosa, .vmfb or .kiln file. Without it, the IR is printed.")
+def compile_command(model: str, inputs: tuple[str, ...], output: Path | None, **options: Any) -> None:
+    """Compile MODEL for inputs like the given ones, or extract the .vmfb of a .kiln file."""
+    from . import outputs
+
+    _require_writable(output, _SUFFIXES)
+    suffix = output.suffix if output else ".mlir"
+    if suffix in (".mlir", ".tosa") and (options["backend"] or options["target"]):
+        raise click.UsageError("--backend and --target are for code; give an --output of .kiln or .vmfb")
+    if suffix == ".tosa":
+        if options["output_type"] not in (None, "tosa"):
+            raise click.UsageError(f"a .tosa file cannot hold {options['output_type']}")
+        options["output_type"] = "tosa"
+    with display.progress():
+        source = _open(model, inputs, options)
+        text = outputs.write(source, output) if output else outputs.ir_text(source.lowered())
+    click.echo(text, nl=False)
+
+
+@main.command("run")
+@_takes_a_model
+@_output_option("A .npy file for the only result, or a .npz file for all.")
+@_json_option
+def run_command(
+    model: str, inputs: tuple[str, ...], output: Path | None, as_json: bool, **options: Any
+) -> None:
+    """Run MODEL once, and list its results."""
+    from . import outputs
+
+    _require_writable(output, (".npy", ".npz"))
+    with display.progress():
+        results = outputs.named_arrays(_open(model, inputs, options).call(invent_inputs=False)())
+    if output:
+        outputs.write_arrays(results, output)
+    display.table([outputs.summary(name, array) for name, array in results.items()], as_json)
+
+
+@main.command("bench")
+@_takes_a_model
+@click.option(
+    "--runs", type=click.IntRange(1), help="How many calls to time. By default, two seconds' worth."
+)
+@_json_option
+def bench_command(
+    model: str, inputs: tuple[str, ...], runs: int | None, as_json: bool, **options: Any
+) -> None:
+    """Time calls of MODEL, after two to warm up. Without inputs it uses the model's own, or random ones."""
+    with display.progress():
+        call = _open(model, inputs, options).call(invent_inputs=True)
+        call()
+    call()
+    times: list[float] = []
+    deadline = time.perf_counter() + 2
+    while len(times) < (runs or 5) or (not runs and time.perf_counter() < deadline):
+        start = time.perf_counter()
+        call()
+        times.append((time.perf_counter() - start) * 1000)
+    times.sort()
+    figures = {
+        "min": times[0],
+        "median": statistics.median(times),
+        "p90": times[math.ceil(len(times) * 0.9) - 1],
+    }
+    row = {"model": model, "runs": len(times), **{f"{name}_ms": round(x, 4) for name, x in figures.items()}}
+    display.table([row], as_json)
+
+
+@main.command("doctor")
+@_json_option
+def doctor_command(as_json: bool) -> None:
+    """Show versions, devices and the cache. It fails if the CPU cannot be used."""
+    from .doctor import findings
+
+    rows = findings()
+    display.table(rows, as_json)
+    if any(row["name"] == "cpu" and not row["ok"] for row in rows):
+        sys.exit(1)

@@ -1,0 +1,78 @@
+"""What is installed, and what it can run on."""
+
+import importlib.metadata
+import os
+import platform
+from collections.abc import Callable
+from typing import Any
+
+from .. import _native
+from .._backend import cache
+from .._backend.targets import toolchain_for
+from .._runtime import hardware
+from .._runtime.devices import open_device
+from ..errors import KilnError
+
+_PACKAGES = "torch-kiln torch torch-mlir iree-base-compiler iree-base-runtime numpy tosa-tools".split()
+
+
+def _version(package: str) -> str:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        raise KilnError("not installed") from None
+
+
+def _kiln_opt() -> str:
+    return f"{len(_native.lowerable_operators())} operators, {_native.executable()}"
+
+
+def _cpu() -> str:
+    open_device("cpu", 0)
+    return f"{toolchain_for('cpu').target.name}, {len(hardware.allowed_cores())} cores"
+
+
+def _cuda() -> str:
+    gpus = ", ".join(f"{gpu.name} (sm_{gpu.capability})" for gpu in hardware.cuda_gpus())
+    open_device("cuda", 0)
+    return f"{gpus}; compiles for {toolchain_for('cuda').target.name}"
+
+
+def _vulkan() -> str:
+    used, *others = hardware.vulkan_gpus()
+    open_device("vulkan", 0)
+    unused = f"; not used: {', '.join(gpu.name for gpu in others)}" if others else ""
+    return f"{used.name}, with {', '.join(sorted(used.features)) or '32-bit types only'}{unused}"
+
+
+def _cache() -> str:
+    if cache.size_limit() == 0:
+        return "turned off by KILN_CACHE_SIZE"
+    folder = cache.folder().absolute()
+    existing = next(path for path in (folder, *folder.parents) if os.path.exists(path))
+    if not existing.is_dir() or not os.access(existing, os.W_OK):
+        raise KilnError(f"{folder} cannot be written, so nothing is cached; set KILN_CACHE_DIR")
+    sizes = [status.st_size for _, status in cache.entries()]
+    return (
+        f"{len(sizes)} entries, {sum(sizes) / 2**20:.1f} of {cache.size_limit() / 2**20:.0f} MiB, in {folder}"
+    )
+
+
+def _finding(kind: str, name: str, describe: Callable[..., str], *args: Any) -> dict[str, Any]:
+    try:
+        ok, detail = True, describe(*args)
+    except KilnError as error:
+        ok, detail = False, str(error)
+    return {"kind": kind, "name": name, "ok": ok, "detail": detail}
+
+
+def findings() -> list[dict[str, Any]]:
+    return [
+        _finding("version", "python", platform.python_version),
+        *(_finding("version", package, _version, package) for package in _PACKAGES),
+        _finding("tool", "kiln-opt", _kiln_opt),
+        _finding("device", "cpu", _cpu),
+        _finding("device", "cuda", _cuda),
+        _finding("device", "vulkan", _vulkan),
+        _finding("cache", "code", _cache),
+    ]

@@ -1,0 +1,153 @@
+"""A MODEL that is an MLIR file of the torch dialect, linalg or TOSA."""
+
+import inspect
+import math
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+import torch_mlir.ir as ir
+
+from .._backend import build
+from .._backend.targets import toolchain_for
+from .._compile import route_named
+from .._import import new_context
+from .._lower import passes_to
+from .._native import run_pipeline
+from .._runtime.arrays import DTYPE_OF_ELEMENT
+from .._runtime.interface import DynamicSize, Interface, Output, TensorParameter
+from .._runtime.loaded import FixedExecutable
+from .._runtime.nesting import TreeResults
+from .._stages import IrFolder, announce, keeping_ir, kept
+from .._tosa import tosa_pipeline, tosa_target_for
+from ..errors import ArgumentError, FileError, KilnError
+from .inputs import Inputs
+from .sources import Options, Source, fixed_call
+
+_TENSOR = re.compile(r"!torch\.vtensor<\[([0-9?,]*)\],(\w+)>|tensor<((?:[0-9?]+x)*)(\w+)>")
+
+
+def _tensor_type(spelling: str) -> tuple[str, list[int | None]]:
+    found = _TENSOR.fullmatch(spelling)
+    element = (found[2] or found[4]).removeprefix("s") if found else ""
+    if not found or element not in (dtypes := DTYPE_OF_ELEMENT | {"ui8": "uint8"}):
+        raise ArgumentError(
+            f"to be run, a function must take and return tensors of known rank, not {spelling}"
+        )
+    sizes = re.findall(r"[0-9]+|\?", found[1] or found[3] or "")
+    return dtypes[element], [None if size == "?" else int(size) for size in sizes]
+
+
+def _interface(function: Any) -> Interface:
+    parameters: dict[Any, Any] = {}
+    for number, (dtype, sizes) in enumerate(_tensor_type(str(x)) for x in function.type.inputs):
+        shape = [
+            DynamicSize(f"s{number}_{axis}", f"arg{number}.shape[{axis}]", 1, math.inf)
+            if size is None
+            else size
+            for axis, size in enumerate(sizes)
+        ]
+        parameters[(f"arg{number}",)] = TensorParameter(dtype, tuple(shape))
+    results = [_tensor_type(str(x)) for x in function.type.results]
+    outputs = tuple(Output(dtype, None if None in sizes else tuple(sizes)) for dtype, sizes in results)  # type: ignore[arg-type]
+    trees = [{"kind": "tensor", "output": number} for number in range(len(outputs))]
+    tree = trees[0] if len(trees) == 1 else {"kind": "tuple", "items": trees}
+    return Interface(parameters, (), (), False, outputs, TreeResults(tree), ())
+
+
+def _read(path: str) -> ir.Module:
+    """kiln-opt reads the file, since its errors give the line and the dialect is its own."""
+    try:
+        text = Path(path).read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise FileError(f"cannot read {path} as MLIR text: {getattr(error, 'strerror', error)}") from None
+    context = new_context()
+    try:
+        generic = run_pipeline(text).replace('"<stdin>"', str(ir.StringAttr.get(path, context)))
+        return ir.Module.parse(generic, context)
+    except (KilnError, ir.MLIRError) as error:
+        problem = str(error).removeprefix("kiln-opt failed:").replace("<stdin>", path)
+        raise FileError(f"{path} is not valid MLIR:{problem[:2000]}") from None
+
+
+class MlirSource(Source):
+    def __init__(self, path: str, inputs: Inputs, options: Options) -> None:
+        if options.dynamic:
+            raise click.UsageError("--dynamic does not apply: in an MLIR file, write ? for a dynamic size")
+        self._path, self._inputs, self._options = path, inputs, options
+        self._folder = IrFolder(options.keep_ir) if options.keep_ir else None
+        self._module = _read(path)
+        text = self._text()
+        self._dialect = next(
+            (name for name in ("torch", "tosa") if re.search(f'[!"]{name}[.]', text)), "linalg"
+        )
+        self._wanted = options.output_type or ("tosa" if self._dialect == "tosa" else "linalg")
+        if self._dialect not in ("torch", self._wanted):
+            raise ArgumentError(
+                f"{path} holds {self._dialect}, and only the torch dialect lowers to {self._wanted}"
+            )
+
+    def _text(self) -> str:
+        return self._module.operation.get_asm(print_generic_op_form=True, enable_debug_info=True)
+
+    def lowered(self) -> Any:
+        target = tosa_target_for(self._wanted, self._options.tosa_version)
+        if self._dialect != "torch":
+            return self._module
+        announce(f"lowering to {self._wanted}")
+        passes = [tosa_pipeline(target)] if self._wanted == "tosa" else passes_to(self._wanted)
+        with keeping_ir(self._folder):
+            text = kept(f"{self._wanted}.mlir", run_pipeline(kept("imported.mlir", self._text()), *passes))
+        return ir.Module.parse(text, new_context())
+
+    def _entry(self) -> Any:
+        """Makes the function to run the only public one, named @forward."""
+        functions: dict[str, Any] = {
+            op.attributes["sym_name"].value: op
+            for op in self._module.body
+            if op.operation.name == "func.func"
+        }
+        public = [name for name, op in functions.items() if '"private"' not in str(op.sym_visibility)]
+        name = "forward" if "forward" in functions else public[0] if len(public) == 1 else None
+        if name is None:
+            raise ArgumentError(
+                f"{self._path} must hold a function @forward, or one public function; it has {public}"
+            )
+        entry = functions[name]
+        with self._module.context:
+            for function in functions.values():
+                ir.SymbolTable.set_visibility(function, "public" if function is entry else "private")
+            ir.SymbolTable.set_symbol_name(entry, "forward")
+        # External weights have no values here, so they are inputs like the others.
+        if "arg_attrs" in entry.attributes:
+            del entry.attributes["arg_attrs"]
+        return entry
+
+    def executable(self) -> FixedExecutable:
+        options = self._options
+        toolchain = toolchain_for(options.backend or "cpu", options.target)
+        tosa = route_named(self._wanted, options.tosa_version, toolchain)
+        interface = _interface(self._entry())
+        source = run_pipeline(self._text(), "inline", "symbol-dce")
+        if "dense_resource<__elided__>" in source:
+            raise ArgumentError(f"the weights of {self._path} were elided, so it can be lowered but not run")
+        with keeping_ir(self._folder):
+            kept("imported.mlir", source)
+            if tosa is None:
+                program = build.through_linalg(source, {}, interface, toolchain)
+            else:
+                shapes = [size for x in interface.parameters.values() for size in x.shape]  # type: ignore[union-attr]
+                if any(isinstance(size, DynamicSize) for size in shapes):
+                    raise ArgumentError("IREE cannot run TOSA with dynamic sizes; go through linalg")
+                lowered = source if self._dialect == "tosa" else build.lowered_to_tosa(source, tosa, [])
+                program = build.through_tosa(lowered, {}, interface, toolchain)
+        kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+        signature = inspect.Signature(
+            [inspect.Parameter(str(name), kind) for (name,) in interface.parameters]
+        )
+        return FixedExecutable(signature, [program])
+
+    def call(self, invent_inputs: bool) -> Callable[[], Any]:
+        return fixed_call(self.executable(), self._inputs, invent_inputs)

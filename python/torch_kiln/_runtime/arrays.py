@@ -1,0 +1,133 @@
+"""What the runtime does with an array, which is NumPy's or torch's. It never imports torch itself."""
+
+import math
+import sys
+import types
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+Array = Any
+Place = Any
+"""Where an array lives: a torch.device, or None for NumPy."""
+
+ALIGNMENT = 64
+DTYPE_OF_ELEMENT = {
+    **{"f16": "float16", "bf16": "bfloat16", "f32": "float32", "f64": "float64"},
+    **{"i1": "bool", "i8": "int8", "i16": "int16", "i32": "int32", "i64": "int64"},
+}
+"""By MLIR's name. Its integers have no sign, so a uint8 is an i8 too."""
+
+
+def _torch() -> Any:
+    return sys.modules.get("torch")
+
+
+def is_array(value: Any) -> bool:
+    return isinstance(value, np.ndarray) or (_torch() is not None and isinstance(value, _torch().Tensor))
+
+
+def dtype_name(array: Array) -> str:
+    return array.dtype.name if isinstance(array, np.ndarray) else str(array.dtype).removeprefix("torch.")
+
+
+def numpy_dtype(name: str) -> np.dtype:
+    return np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name)
+
+
+def place_of(array: Array) -> Place:
+    return None if isinstance(array, np.ndarray) else array.device
+
+
+def is_on_gpu(array: Array) -> bool:
+    return not isinstance(array, np.ndarray) and array.is_cuda
+
+
+def storage_problem(array: Array) -> str:
+    """Why the runtime cannot read the array, or nothing."""
+    if isinstance(array, np.ndarray):
+        return "a masked array; fill it first" if hasattr(array, "mask") else ""
+    if (array.is_cpu or array.is_cuda) and array.layout == _torch().strided and not array.is_nested:
+        return ""
+    return f"a {array.layout} tensor on {array.device}; only dense tensors on the CPU or CUDA are supported"
+
+
+def empty(shape: Sequence[int], dtype: str, place: Place = None) -> Array:
+    """Contiguous and aligned."""
+    if place is not None:
+        return _torch().empty(shape, dtype=getattr(_torch(), dtype), device=place)
+    element = numpy_dtype(dtype)
+    raw = np.empty(math.prod(shape) * element.itemsize + ALIGNMENT, np.uint8)
+    return np.ndarray(shape, element, raw, -raw.ctypes.data % ALIGNMENT)
+
+
+def is_contiguous(array: Array) -> bool:
+    return array.flags.c_contiguous if isinstance(array, np.ndarray) else array.is_contiguous()
+
+
+def dense(array: Array) -> Array:
+    """The array itself if a device can use its memory as it is, and a copy otherwise."""
+    if isinstance(array, np.ndarray):
+        usable = array.flags.carray and array.dtype.isnative and array.ctypes.data % ALIGNMENT == 0
+        return array if usable else copied(array)
+    array = array.detach().resolve_neg()
+    if array.data_ptr() % ALIGNMENT or not array.is_contiguous():
+        return array.clone(memory_format=_torch().contiguous_format)
+    return array
+
+
+def as_numpy(array: Array) -> np.ndarray:
+    """A view where that is possible. Unlike Tensor.numpy it takes bfloat16, and leaves a tensor resizable."""
+    if isinstance(array, np.ndarray):
+        return array
+    tensor, dtype = dense(array.cpu()), numpy_dtype(dtype_name(array))
+    if tensor.numel() == 0:
+        return np.empty(tensor.shape, dtype)
+    memory = {"data": (tensor.data_ptr(), False), "shape": (tensor.nbytes,), "typestr": "|u1", "version": 3}
+    raw = np.asarray(types.SimpleNamespace(__array_interface__=memory, owner=tensor))
+    return raw.view(dtype).reshape(tensor.shape)
+
+
+def as_bytes(array: np.ndarray) -> np.ndarray:
+    """A view of a contiguous array."""
+    return array.reshape(-1).view(np.uint8)
+
+
+def assign(target: Array, source: Array) -> None:
+    if isinstance(target, np.ndarray):
+        target[...] = as_numpy(source)
+        return
+    if isinstance(source, np.ndarray):
+        on_host = empty(source.shape, dtype_name(source), "cpu")
+        as_numpy(on_host)[...] = source
+        source = on_host
+    target.detach().copy_(source)
+
+
+def copied(array: Array, dtype: str | None = None, place: Place = None) -> Array:
+    result = empty(array.shape, dtype or dtype_name(array), place)
+    assign(result, array)
+    return result
+
+
+def identity(array: Array) -> Hashable:
+    """The same for two objects that are one array, such as a parameter and its `.data`."""
+    if isinstance(array, np.ndarray):
+        return id(array)
+    return array.data_ptr(), array.dtype, array.shape, array.stride(), array.is_neg(), array.is_conj()
+
+
+def share_memory(first: Array, second: Array) -> bool:
+    if isinstance(first, np.ndarray) or isinstance(second, np.ndarray):
+        on_host = not is_on_gpu(first) and not is_on_gpu(second)
+        return on_host and np.may_share_memory(as_numpy(first), as_numpy(second))
+    return first.numel() > 0 and first.untyped_storage().data_ptr() == second.untyped_storage().data_ptr()
+
+
+def draw_seed(place: Place) -> Array:
+    """From the global generator of the caller's library."""
+    if place is None:
+        return np.random.randint(-(2**63), 2**63 - 1, (), dtype=np.int64)[...]
+    return _torch().randint(-(2**63), 2**63 - 1, (), device="cpu")

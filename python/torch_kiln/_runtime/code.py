@@ -1,0 +1,159 @@
+"""An IREE module with its weights, run under the calling convention of kiln-runtime-interface."""
+
+import json
+import re
+import threading
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import iree.runtime as iree
+import numpy as np
+
+from ..errors import ArgumentError, DeviceError, ExecutionError, KilnError, failed_check
+from . import arrays
+from .arrays import DTYPE_OF_ELEMENT, Array
+from .devices import Device, instance, open_device
+from .hardware import Target, require_support
+
+PARAMETER_SCOPE = "model"
+
+
+@dataclass(frozen=True)
+class Convention:
+    """The manifest that kiln-runtime-interface wrote. Numbers count the program's inputs or outputs."""
+
+    inputs: list[int]
+    """Those that it takes as arguments."""
+    parameters: list[int]
+    """Those that it reads as named parameters."""
+    input_elements: list[str]
+    outputs: list[int]
+    """Those that it writes: all but the empty ones."""
+    output_types: list[tuple[str, list[int]]]
+    checks: list[str]
+    """The message for each value of the status word, from 1."""
+
+
+def parameter_name(number: int) -> str:
+    return f"weight{number}"
+
+
+def _is_wider(array: Array, element: str) -> bool:
+    return element in ("f32", "i32") and array.itemsize == 8
+
+
+def narrowed(array: Array, element: str) -> Array:
+    """The array with MLIR's element type `element`, which may have 32 bits for its 64."""
+    if not _is_wider(array, element):
+        return array
+    result = arrays.copied(array, DTYPE_OF_ELEMENT[element], arrays.place_of(array))
+    if element == "i32" and (result != array).any():
+        raise ArgumentError(
+            "an int64 tensor holds values that do not fit int32, in which this TOSA computes; "
+            "use a target with the int64 extension"
+        )
+    return result
+
+
+@dataclass(frozen=True)
+class _Session:
+    device: Device
+    context: Any
+    lock: threading.Lock
+    """A context runs one call at a time."""
+
+
+class Code:
+    def __init__(self, target: Target, binary: Any, source: Any = b"", entry: str = "forward") -> None:
+        """`binary` is a .vmfb, and `source` the compressed IR that it was compiled from."""
+        self.target, self.binary, self.source = target, binary, source
+        self.parameters: dict[int, np.ndarray] = {}
+        """Dense arrays, which must be here before the first call."""
+        try:
+            self._module = iree.VmModule.copy_buffer(instance(), binary)
+        except (RuntimeError, ValueError) as error:
+            raise KilnError(f"this version of IREE's runtime cannot load the code: {error}") from None
+        self._function = self._module.lookup_function(entry)
+        self.convention = Convention(**json.loads(self._function.reflection["kiln.manifest"]))
+        self._sessions: dict[int, _Session] = {}
+        self._opening = threading.Lock()
+
+    def take_parameters(self, weights: Mapping[int, Array]) -> None:
+        elements = self.convention.input_elements
+        for number in self.convention.parameters:
+            self.parameters[number] = arrays.as_numpy(narrowed(weights[number], elements[number]))
+
+    def parameter_index(self) -> Any:
+        index = iree.ParameterIndex()
+        for number, array in self.parameters.items():
+            index.add_buffer(parameter_name(number), arrays.as_bytes(array))
+        return index
+
+    def _open(self, ordinal: int) -> _Session:
+        """Gives the weights to the device. The CPU reads them where they are."""
+        with self._opening:
+            if ordinal in self._sessions:
+                return self._sessions[ordinal]
+            require_support(self.target, ordinal)
+            device = open_device(self.target.backend, ordinal)
+            weights = self.parameter_index().create_provider(PARAMETER_SCOPE)
+            modules = [iree.create_io_parameters_module(instance(), weights)]
+            modules += [iree.create_hal_module(instance(), device.hal), self._module]
+            try:
+                context = iree.VmContext(instance(), modules)
+            except (RuntimeError, ValueError) as error:
+                raise DeviceError(
+                    f"the {self.target.backend} device cannot load the model: {error}"
+                ) from None
+            return self._sessions.setdefault(ordinal, _Session(device, context, threading.Lock()))
+
+    def __call__(self, inputs: Sequence[Array], outputs: list[Array | None], ordinal: int = 0) -> None:
+        """Fills the outputs, which are new and dense. One that is None becomes a NumPy array."""
+        session = self._sessions.get(ordinal) or self._open(ordinal)
+        try:
+            self._run(session, inputs, outputs)
+        except KilnError:
+            raise
+        except (RuntimeError, ValueError, IndexError) as error:
+            if assertion := re.search(r"FAILED_PRECONDITION; (.*?)(; |\n|$)", str(error)):
+                raise failed_check(assertion[1]) from None
+            raise ExecutionError(f"IREE failed: {error}") from None
+
+    def _target_for(self, output: Array | None, element: str) -> Array | None:
+        if output is None or not _is_wider(output, element):
+            return output
+        return arrays.empty(output.shape, DTYPE_OF_ELEMENT[element], arrays.place_of(output))
+
+    def _run(self, session: _Session, inputs: Sequence[Array], outputs: list[Array | None]) -> None:
+        device, convention = session.device, self.convention
+        read = [narrowed(inputs[i], convention.input_elements[i]) for i in convention.inputs]
+        written = [self._target_for(outputs[i], convention.output_types[i][0]) for i in convention.outputs]
+        if convention.checks:
+            written.append(arrays.empty((), "int32"))
+        buffers = [None if array is None else device.buffer_for(array) for array in written]
+        # These references outlive the call, so that no thread of IREE's frees a Python object.
+        passed = [*map(device.view, read), *(buffer for buffer in buffers if buffer is not None)]
+        arguments, results = iree.VmVariantList(len(passed)), iree.VmVariantList(len(written))
+        for reference in passed:
+            arguments.push_ref(reference)
+        device.await_writers(array for array in [*read, *written] if array is not None)
+        with session.lock:
+            session.context.invoke(self._function, arguments, results)
+
+        for position, (array, buffer) in enumerate(zip(written, buffers, strict=True)):
+            if array is None:
+                view = results.get_as_object(position, iree.HalBufferView)
+                element, _ = convention.output_types[convention.outputs[position]]
+                array = written[position] = arrays.empty(view.shape, DTYPE_OF_ELEMENT[element])
+                if array.size:
+                    device.download(view.get_buffer(), array)
+            elif not device.shares(array):
+                device.download(buffer, array)
+        if convention.checks and (status := int(written[-1])):  # type: ignore[arg-type]
+            raise failed_check(convention.checks[status - 1])
+        for number, array in zip(convention.outputs, written, strict=False):
+            if outputs[number] is None:
+                outputs[number] = array
+            elif outputs[number] is not array:
+                arrays.assign(outputs[number], array)

@@ -1,0 +1,133 @@
+"""IREE's devices, and how arrays reach them."""
+
+import ctypes
+import functools
+import sys
+import threading
+from collections.abc import Iterable
+from typing import Any
+
+import iree.runtime as iree
+import numpy as np
+
+from ..errors import DeviceError
+from . import arrays
+from .arrays import Array
+from .hardware import allowed_cores, vulkan_gpus
+
+# Workers that spin between kernels start the next one sooner than sleeping ones.
+_SPIN_MICROSECONDS = 200
+_ELEMENT_TYPES = {
+    name: getattr(iree.HalElementType, spelling)
+    for name, spelling in {
+        **{"float16": "FLOAT_16", "bfloat16": "BFLOAT_16", "float32": "FLOAT_32", "float64": "FLOAT_64"},
+        **{"bool": "BOOL_8", "uint8": "UINT_8", "int8": "SINT_8", "int16": "SINT_16"},
+        **{"int32": "SINT_32", "int64": "SINT_64"},
+    }.items()
+}
+_OPENING = threading.Lock()
+
+
+def _kept_forever(owner: Any) -> Any:
+    """IREE crashes if a buffer or module outlives its device or instance, as it may when Python exits."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(owner))
+    return owner
+
+
+@functools.cache
+def instance() -> Any:
+    iree._binding.disable_leak_checker()
+    return _kept_forever(iree.VmInstance())
+
+
+class Device:
+    """One whose memory is its own, so that arrays are copied to it and back."""
+
+    def __init__(self, hal: Any) -> None:
+        self.hal = _kept_forever(hal)
+
+    def shares(self, array: Array) -> bool:
+        """Whether the device works in the array's own memory."""
+        return False
+
+    def await_writers(self, used: Iterable[Array]) -> None:
+        """Waits for work that others have queued on the arrays."""
+
+    def view(self, array: Array) -> Any:
+        """A buffer view with the array's values, which is its memory if that is dense and shared."""
+        array = arrays.dense(array)
+        if not self.shares(array):
+            content = arrays.as_bytes(arrays.as_numpy(array))
+            # A shader without narrow storage reads whole words.
+            content = np.pad(content, (0, -len(content) % 4)) if len(content) % 4 else content
+            buffer = self.hal.allocator.allocate_buffer_copy(
+                iree.MemoryType.DEVICE_LOCAL, iree.BufferUsage.DEFAULT, self.hal, content
+            )
+        elif isinstance(array, np.ndarray):
+            buffer = self._imported(arrays.as_bytes(array).__dlpack__()).get_buffer()
+        else:
+            return self._imported(sys.modules["torch"].utils.dlpack.to_dlpack(array))
+        return iree.HalBufferView(buffer, tuple(array.shape), _ELEMENT_TYPES[arrays.dtype_name(array)])
+
+    def _imported(self, capsule: Any) -> Any:
+        return self.hal.from_dlpack_capsule(capsule, memory_access=iree.MemoryAccess.ALL)
+
+    def buffer_for(self, result: Array) -> Any:
+        """Memory for a program to write a new, dense array to."""
+        if self.shares(result):
+            return self.view(result).get_buffer()
+        size = result.nbytes + -result.nbytes % 4
+        return self.hal.allocator.allocate_buffer(
+            iree.MemoryType.DEVICE_LOCAL, iree.BufferUsage.DEFAULT, size
+        )
+
+    def download(self, buffer: Any, result: Array) -> None:
+        """Fills a new, dense array on the host."""
+        staging = self.hal.allocator.allocate_buffer(
+            iree.MemoryType.HOST_LOCAL | iree.MemoryType.DEVICE_VISIBLE,
+            iree.BufferUsage.TRANSFER_TARGET | iree.BufferUsage.MAPPING_SCOPED,
+            buffer.byte_length(),
+        )
+        done = self.hal.create_semaphore(0)
+        self.hal.queue_copy(buffer, staging, [(done, 0)], [(done, 1)])
+        done.wait(1)
+        mapped = staging.map().asarray([result.nbytes], np.dtype(np.uint8))
+        arrays.as_bytes(arrays.as_numpy(result))[:] = mapped
+
+
+class _Cpu(Device):
+    def shares(self, array: Array) -> bool:
+        return True
+
+
+class _Cuda(Device):
+    def shares(self, array: Array) -> bool:
+        return arrays.is_on_gpu(array)
+
+    def await_writers(self, used: Iterable[Array]) -> None:
+        # IREE has a stream of its own, and a call returns only when that has finished.
+        for place in {array.device for array in used if self.shares(array)}:
+            sys.modules["torch"].cuda.current_stream(place).synchronize()
+
+
+@functools.cache
+def _open(backend: str, ordinal: int) -> Device:
+    if backend == "cpu":
+        iree.flags.parse_flags(
+            f"--task_worker_spin_us={_SPIN_MICROSECONDS}",
+            f"--task_topology_cpu_ids={','.join(map(str, allowed_cores()))}",
+        )
+        return _Cpu(_kept_forever(iree.get_driver("local-task")).create_default_device())
+    driver = _kept_forever(iree.get_driver(backend))
+    if backend == "vulkan":
+        return Device(driver.create_device(vulkan_gpus()[0].iree_id))
+    return _Cuda(driver.create_device(driver.query_available_devices()[ordinal]))
+
+
+def open_device(backend: str, ordinal: int) -> Device:
+    try:
+        with _OPENING:
+            return _open(backend, ordinal)
+    except (RuntimeError, ValueError) as error:
+        advice = "; IREE needs libcuda.so, which comes with NVIDIA's driver" if backend == "cuda" else ""
+        raise DeviceError(f"cannot open the {backend} device{advice}: {error}") from None

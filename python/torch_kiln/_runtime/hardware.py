@@ -1,0 +1,172 @@
+"""Asks the CPU and the GPUs' drivers what they can do."""
+
+import ctypes
+import functools
+import os
+import platform
+import struct
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import iree.runtime as iree
+
+from ..errors import DeviceError
+
+_INSTALL_VULKAN = (
+    "install the Vulkan loader and your GPU's Vulkan 1.3 driver "
+    "(on Debian: libvulkan1, and mesa-vulkan-drivers or nvidia-vulkan-icd)"
+)
+
+
+@dataclass(frozen=True)
+class Target:
+    """What code was compiled for."""
+
+    backend: str
+    name: str
+    features: tuple[str, ...] = ()
+    """What a device must have to run it."""
+
+
+@functools.cache
+def cpu_features() -> frozenset[str]:
+    """The architecture, and Linux's names for its extensions."""
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    listed = next((line for line in lines if line.startswith(("flags", "Features"))), "")
+    return frozenset([platform.machine(), *listed.partition(":")[2].split()])
+
+
+def allowed_cores() -> list[int]:
+    """One logical CPU for each physical core in this process's affinity mask."""
+    cores: dict[str, int] = {}
+    for cpu in sorted(os.sched_getaffinity(0)):
+        try:
+            with open(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list") as siblings:
+                cores.setdefault(siblings.read(), cpu)
+        except OSError:
+            cores[str(cpu)] = cpu
+    # An IREE executor has at most 64 workers.
+    return list(cores.values())[:64]
+
+
+@dataclass(frozen=True)
+class CudaGpu:
+    name: str
+    capability: int
+    """86 for sm_86."""
+
+
+@functools.cache
+def cuda_gpus() -> list[CudaGpu]:
+    """In CUDA's order, which is also torch's and IREE's. Raises if there is none."""
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        raise DeviceError("there is no CUDA driver (libcuda.so.1); install NVIDIA's driver") from None
+    count = ctypes.c_int()
+    if (status := driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count))) or not count.value:
+        raise DeviceError(
+            f"the CUDA driver finds no GPU (status {status}); check nvidia-smi and CUDA_VISIBLE_DEVICES, "
+            "or install NVIDIA's driver again"
+        )
+    gpus = []
+    for ordinal in range(count.value):
+        device, major, minor = ctypes.c_int(), ctypes.c_int(), ctypes.c_int()
+        name = ctypes.create_string_buffer(256)
+        driver.cuDeviceGet(ctypes.byref(device), ordinal)
+        driver.cuDeviceGetName(name, len(name), device)
+        # CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR and _MINOR.
+        driver.cuDeviceGetAttribute(ctypes.byref(major), 75, device)
+        driver.cuDeviceGetAttribute(ctypes.byref(minor), 76, device)
+        gpus.append(CudaGpu(name.value.decode(errors="replace"), major.value * 10 + minor.value))
+    return gpus
+
+
+@dataclass(frozen=True)
+class VulkanGpu:
+    name: str
+    features: frozenset[str]
+    subgroup_size: int
+    threads: int = 128
+    """In one workgroup. This default and the next are the least that Vulkan allows."""
+    shared_bytes: int = 16384
+    vendor: int = 0
+    iree_id: int = 0
+
+
+def _vulkan_10_queries() -> dict[str, tuple[set[str], int, int]]:
+    """By device name: the features and limits that IREE does not report."""
+    loader, instance = ctypes.CDLL("libvulkan.so.1"), ctypes.c_void_p()
+    # A VkInstanceCreateInfo with only its sType.
+    if loader.vkCreateInstance(struct.pack("=I60x", 1), None, ctypes.byref(instance)):
+        return {}
+    handles, count = (ctypes.c_void_p * 64)(), ctypes.c_uint32(64)
+    loader.vkEnumeratePhysicalDevices(instance, ctypes.byref(count), handles)
+    found = {}
+    for handle in map(ctypes.c_void_p, handles[: count.value]):
+        flags, properties = (ctypes.c_uint32 * 55)(), ctypes.create_string_buffer(1024)
+        loader.vkGetPhysicalDeviceFeatures(handle, flags)
+        loader.vkGetPhysicalDeviceProperties(handle, properties)
+        # deviceName, maxComputeSharedMemorySize and maxComputeWorkGroupInvocations.
+        name, shared_bytes, threads = struct.unpack_from("=20x256s236xI12xI", properties)
+        features = {kind for kind, at in {"float64": 39, "int64": 40, "int16": 41}.items() if flags[at]}
+        found[name.partition(b"\0")[0].decode(errors="replace")] = features, threads, shared_bytes
+    loader.vkDestroyInstance(instance, None)
+    return found
+
+
+def _vulkan_gpu(identifier: int, facts: dict[str, str], queried: Any) -> VulkanGpu:
+    features, threads, shared_bytes = queried
+    reported = {
+        **{"shaderFloat16": "float16", "shaderInt8": "int8", "cooperativeMatrix": "cooperative_matrix"},
+        **{"storageBuffer8BitAccess": "storage8", "storageBuffer16BitAccess": "storage16"},
+    }
+    features |= {ours for theirs, ours in reported.items() if f"{theirs}=yes" in facts["features"]}
+    subgroup = dict(entry.split("=") for entry in facts["subgroup"].split())
+    # VK_SUBGROUP_FEATURE_ARITHMETIC_BIT and _SHUFFLE_BIT.
+    if int(subgroup["operations"], 16) & 0x14 == 0x14:
+        features.add(f"subgroup{subgroup['size']}")
+    size, vendor = int(subgroup["size"]), int(facts["vendor_id"], 16)
+    return VulkanGpu(facts["name"], frozenset(features), size, threads, shared_bytes, vendor, identifier)
+
+
+@functools.cache
+def vulkan_gpus() -> list[VulkanGpu]:
+    """Discrete GPUs first, and software ones last. Raises if there is none."""
+    try:
+        driver = iree.get_driver("vulkan")
+        identifiers = [info["device_id"] for info in driver.query_available_devices()]
+        reports = {identifier: driver.dump_device_info(identifier) for identifier in identifiers}
+        queried = _vulkan_10_queries()
+    except (OSError, RuntimeError, ValueError) as error:
+        raise DeviceError(f"Vulkan is not available; {_INSTALL_VULKAN}. IREE says: {error}") from None
+    ranked = []
+    for identifier, report in reports.items():
+        facts = dict(line.split(": ", 1) for line in report.splitlines() if ": " in line)
+        if facts["name"] in queried and facts["feature_tier[vulkan-1.3]"] == "supported":
+            rank = ("discrete" not in facts["type"], "cpu" in facts["type"], identifier)
+            ranked.append((rank, _vulkan_gpu(identifier, facts, queried[facts["name"]])))
+    if not ranked:
+        raise DeviceError(f"there is no Vulkan 1.3 device; {_INSTALL_VULKAN}")
+    return [gpu for _, gpu in sorted(ranked)]
+
+
+def require_support(target: Target, ordinal: int = 0) -> None:
+    """Raises unless the device can run code for `target`."""
+    if target.backend == "cuda":
+        gpu = cuda_gpus()[ordinal]
+        if gpu.capability < int(target.name.removeprefix("sm_")):
+            raise DeviceError(
+                f"the model was compiled for {target.name}, but the {gpu.name} is sm_{gpu.capability}; "
+                "compile it with that target"
+            )
+        return
+    name, features = "CPU", cpu_features()
+    if target.backend == "vulkan":
+        name, features = vulkan_gpus()[0].name, vulkan_gpus()[0].features
+    if missing := [feature for feature in target.features if feature not in features]:
+        raise DeviceError(
+            f"the model was compiled for {target.name}, and needs {', '.join(missing)}, which this "
+            f"machine's {name} lacks; compile it here, or for a target that this machine has"
+        )

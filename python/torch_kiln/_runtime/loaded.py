@@ -1,0 +1,84 @@
+"""`load`: from a .kiln file to an Executable."""
+
+import inspect
+import os
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..errors import ArgumentError
+from . import arrays
+from .executable import Executable, bind
+from .hardware import require_support
+from .interface import Path, guard_key, spelled
+from .nesting import leaves_by_path
+from .program import Plan, Program
+from .saving import load_programs
+
+
+def _key(path: Path, leaf: Any) -> Hashable:
+    if arrays.is_array(leaf):
+        if not (problem := arrays.storage_problem(leaf)):
+            return path, leaf.dtype, leaf.shape, arrays.place_of(leaf)
+    elif leaf is None or isinstance(leaf, int | float | str):
+        return path, guard_key(leaf)
+    else:
+        problem = (
+            f"a {type(leaf).__name__}; pass arrays and constants, in lists, tuples, dicts or dataclasses"
+        )
+    raise ArgumentError(f"argument '{spelled(path)}' is {problem}")
+
+
+class FixedExecutable(Executable):
+    """It has its programs, and no compiler to make more."""
+
+    def __init__(self, signature: inspect.Signature, programs: Sequence[Program]) -> None:
+        super().__init__(signature)
+        self.programs = programs
+
+    def _programs_to_save(self) -> Sequence[Program]:
+        return self.programs
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.call_with_leaves(dict(leaves_by_path(bind(self._signature, args, kwargs))))
+
+    def call_with_leaves(self, given: dict[Path, Any]) -> Any:
+        # NumPy gives a scalar where torch gives a tensor of rank 0.
+        leaves = {path: leaf[...] if isinstance(leaf, np.generic) else leaf for path, leaf in given.items()}
+        key = tuple(_key(*entry) for entry in leaves.items())
+        plan, paths = self._remembered(key, lambda: self._plan(leaves))
+        return plan([leaves[path] for path in paths])
+
+    def _plan(self, given: dict[Path, Any]) -> tuple[Plan, list[Path]]:
+        problems = []
+        for program in self.programs:
+            interface = program.interface
+            if given.keys() != interface.parameters.keys():
+                problems.append(interface.other_arguments(list(given)))
+                continue
+            leaves = [given[path] for path in interface.parameters]
+            try:
+                symbols = interface.check(leaves)
+            except ArgumentError as problem:
+                problems.append(problem)
+                continue
+            if interface.holds_for(symbols):
+                return Plan(program, leaves, symbols, None), list(interface.parameters)
+            shapes = ", ".join(str(list(leaf.shape)) for leaf in leaves if arrays.is_array(leaf))
+            advice = "call the compiled model with these shapes before saving it"
+            problems.insert(0, ArgumentError(f"the model has no code for the shapes {shapes}; {advice}"))
+        raise problems[0]
+
+
+def load(path: str | os.PathLike[str]) -> Executable:
+    """Opens a file that `Executable.save` wrote. This needs neither torch nor the compiler.
+
+    Call the result with NumPy arrays or torch tensors; it answers in the same kind. The file holds machine
+    code, so load only files that you trust.
+    """
+    signature, programs = load_programs(path)
+    for program in programs:
+        if program.code.target.backend == "cpu":
+            require_support(program.code.target)
+    return FixedExecutable(signature, programs)

@@ -1,0 +1,88 @@
+"""Nested arguments and results as plain data, which a file can hold and NumPy alone can rebuild."""
+
+import collections
+import dataclasses
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from ..errors import ArgumentError
+from .arrays import Array
+from .interface import Path
+
+Tree = dict[str, Any]
+
+
+def constant_as_json(value: Any) -> Any:
+    if type(value) is float:
+        return {"float": repr(value)}
+    if value is None or type(value) in (bool, int, str):
+        return value
+    raise ArgumentError(
+        f"cannot save the constant {value!r}; a file holds only None, bool, int, float and str "
+        "beside tensors, so wrap the model in a function that fixes it"
+    )
+
+
+def constant_from_json(value: Any) -> Any:
+    return float(value["float"]) if isinstance(value, dict) else value
+
+
+class Record(dict[Any, Any]):
+    """Stands for an object of a class that a file cannot hold. Fields are read by name or by position."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self:
+            raise AttributeError(f"the result has no field {name!r}; its fields are {list(self)}")
+        return self[name]
+
+    def __getitem__(self, key: Any) -> Any:
+        if isinstance(key, slice) or (isinstance(key, int) and key not in self):
+            return tuple(dict.values(self))[key]
+        return super().__getitem__(key)
+
+
+@functools.cache
+def _named_tuple(name: str, fields: tuple[str, ...]) -> Any:
+    return collections.namedtuple(name, fields, rename=True)
+
+
+def _built(tree: Tree, outputs: Sequence[Array]) -> Any:
+    kind = tree["kind"]
+    if kind == "constant":
+        return constant_from_json(tree["value"])
+    if kind in ("tensor", "number"):
+        return outputs[tree["output"]] if kind == "tensor" else outputs[tree["output"]].item()
+    items = [_built(item, outputs) for item in tree["items"]]
+    if kind in ("tuple", "list"):
+        return tuple(items) if kind == "tuple" else items
+    keys = tuple(map(constant_from_json, tree["keys"]))
+    if kind == "namedtuple":
+        return _named_tuple(tree["name"], keys)(*items)
+    return {"dict": dict, "record": Record}[kind](zip(keys, items, strict=True))
+
+
+@dataclasses.dataclass(frozen=True)
+class TreeResults:
+    tree: Tree
+
+    def fill(self, outputs: Sequence[Array]) -> Any:
+        return _built(self.tree, outputs)
+
+    def as_tree(self) -> Tree:
+        return self.tree
+
+
+def leaves_by_path(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    children: Any
+    if isinstance(value, Mapping):
+        children = value.items()
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        children = [(field.name, getattr(value, field.name)) for field in dataclasses.fields(value)]
+    elif isinstance(value, tuple | list | collections.deque):
+        children = zip(getattr(value, "_fields", range(len(value))), value, strict=True)
+    else:
+        yield path, value
+        return
+    for key, child in children:
+        yield from leaves_by_path(child, (*path, key))
