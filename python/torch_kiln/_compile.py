@@ -3,11 +3,13 @@
 import dataclasses
 import itertools
 import os
+import weakref
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+import xxhash
 
 from ._backend import build
 from ._backend.targets import Toolchain, toolchain_for
@@ -18,6 +20,7 @@ from ._lower import output_type_named
 from ._runtime import arrays
 from ._runtime.executable import Executable
 from ._runtime.interface import DynamicSize, Symbols, TensorParameter
+from ._runtime.nesting import flattened
 from ._runtime.program import Plan, Program
 from ._stages import IrFolder, keeping_ir
 from ._tosa import TosaTarget, tosa_target_for
@@ -33,14 +36,27 @@ def _dtype_settings() -> Hashable:
     return torch.get_default_dtype(), autocast, torch.is_autocast_enabled("cuda")
 
 
+def _checksum(weight: torch.Tensor) -> bytes:
+    return xxhash.xxh3_128_digest(arrays.as_bytes(arrays.as_numpy(weight)).data)
+
+
+@dataclass(frozen=True)
+class _Options:
+    toolchain: Toolchain
+    tosa: TosaTarget | None
+    dynamic_shapes: Any
+    ir_folder: IrFolder | None
+
+
 class _Trace:
     """One path through the model, and the programs made from it."""
 
-    def __init__(self, captured: Captured, toolchain: Toolchain, tosa: TosaTarget | None) -> None:
-        self.interface, self._structure = captured.interface, captured.structure
-        self._toolchain, self._tosa = toolchain, tosa
+    def __init__(self, captured: Captured, arguments: Arguments, options: _Options) -> None:
+        _, containers = flattened(arguments.bound(arguments.leaves).arguments)
+        self.interface = dataclasses.replace(captured.interface, containers=containers)
+        self._structure, self._toolchain, self._tosa = captured.structure, options.toolchain, options.tosa
         self._source, self._weights = import_graph(captured), captured.numbered_weights()
-        if tosa and self.interface.guards:
+        if self._tosa and self.interface.guards:
             # Each new shape is compiled later, when the model's own weights may have changed.
             self._weights = {number: arrays.copied(weight) for number, weight in self._weights.items()}
         self.programs: dict[Hashable, Program] = {}
@@ -82,20 +98,13 @@ def _with_sizes(example: Arguments, trace: _Trace, symbols: Symbols) -> Argument
     return dataclasses.replace(example, leaves=leaves)
 
 
-@dataclass(frozen=True)
-class _Options:
-    toolchain: Toolchain
-    tosa: TosaTarget | None
-    dynamic_shapes: Any
-    ir_folder: IrFolder | None
-
-
 class _CompilingExecutable(Executable):
     def __init__(self, model: Model, options: _Options, example: Arguments | None) -> None:
         super().__init__(model.signature)
         self._model, self._options = model, options
         self._traces: dict[Hashable, list[_Trace]] = {}
         self._declared: tuple[_Trace, Arguments] | None = None
+        self._first_weights: list[tuple[str, weakref.ref[torch.Tensor], bytes]] = []
         if example:
             with keeping_ir(options.ir_folder):
                 trace = self._trace(example, as_given=False)
@@ -114,9 +123,20 @@ class _CompilingExecutable(Executable):
         return self._remembered((arguments.key(), _dtype_settings()), plan)(arguments.leaves)
 
     def _trace(self, arguments: Arguments, as_given: bool) -> _Trace:
+        for name, reference, checksum in self._first_weights:
+            if (weight := reference()) is not None and _checksum(weight) != checksum:
+                raise CaptureError(
+                    f"this call needs new code, but the weight '{name}' has changed since the model "
+                    "was compiled; compile it again"
+                )
         options = self._options
         captured = capture(self._model, arguments, options.dynamic_shapes, with_seed=True, as_given=as_given)
-        trace = _Trace(captured, options.toolchain, options.tosa)
+        if not self._traces and captured.interface.guards:
+            # Some sizes are traced later, and must not answer with other weights than the rest.
+            self._first_weights = [
+                (x.name, weakref.ref(x.tensor), _checksum(x.tensor)) for x in captured.weights
+            ]
+        trace = _Trace(captured, arguments, options)
         self._traces.setdefault(_dtype_settings(), []).append(trace)
         return trace
 
@@ -136,7 +156,7 @@ class _CompilingExecutable(Executable):
         yield self._trace(arguments, as_given=True)
         # Only static sizes can be empty.
         captured = capture(self._model, arguments, with_seed=True)
-        self._traces[_dtype_settings()][-1] = _Trace(captured, self._options.toolchain, self._options.tosa)
+        self._traces[_dtype_settings()][-1] = _Trace(captured, arguments, self._options)
         yield self._traces[_dtype_settings()][-1]
 
     def _program_for(self, arguments: Arguments) -> tuple[Program, Symbols]:

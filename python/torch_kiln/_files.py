@@ -3,6 +3,7 @@
 import contextlib
 import os
 import secrets
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -21,6 +22,8 @@ def replacing(path: str | os.PathLike[str], durable: bool = True) -> Iterator[Pa
             raise FileError(f"cannot write {os.fspath(path)}: it exists, and is not a regular file")
         draft.touch(exist_ok=False)
         yield draft
+        with contextlib.suppress(FileNotFoundError):
+            shutil.copymode(final, draft)
         if durable:
             with open(draft, "rb") as written:
                 os.fsync(written.fileno())

@@ -26,7 +26,7 @@ def folder() -> Path:
 
 def size_limit() -> int:
     text = os.environ.get("KILN_CACHE_SIZE") or _DEFAULT_SIZE
-    if not (found := re.fullmatch(r"(\d+)([KMG]?)", text.strip().upper(), re.ASCII)):
+    if not (found := re.fullmatch(r"(\d+) ?([KMG]?)(I?B)?", text.strip().upper(), re.ASCII)):
         raise ArgumentError(f"KILN_CACHE_SIZE must be a number of bytes like 500M or 2G, or 0; not {text!r}")
     return int(found[1]) * _UNITS[found[2]]
 

@@ -41,7 +41,8 @@ def compile_module(source: str, without_locations: str, flags: Sequence[str], na
     from iree.compiler import CompilerToolError, compile_str
 
     try:
-        binary = compile_str(source, input_type="tosa" if '"tosa.' in source else "none", extra_args=flags)
+        input_type = "tosa" if '"tosa.' in without_locations else "none"
+        binary = compile_str(source, input_type=input_type, extra_args=flags)
     except CompilerToolError as error:
         raise LoweringError(f"IREE could not compile the lowered model:\n{_summary(str(error))}") from None
     cache.store(key, binary)

@@ -3,7 +3,7 @@
 import copy
 import types
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, is_dataclass
 from typing import Any
 
@@ -58,6 +58,10 @@ class _Slot:
     is_number: bool
 
 
+def _slot_at(index: int, value: Any) -> _Slot:
+    return _Slot(index, is_number=not isinstance(value, torch.Tensor))
+
+
 @dataclass(frozen=True)
 class _Object:
     """An object that pytree does not know, such as a key-value cache, with results inside."""
@@ -79,9 +83,9 @@ def _tree(value: Any, slots: dict[int, _Slot], within: tuple[int, ...] = ()) -> 
     elif isinstance(value, Mapping):
         kind, named = "dict" if type(value) in (dict, OrderedDict, defaultdict) else "record", dict(value)
     elif is_dataclass(value) and not isinstance(value, type):
-        kind, named = "record", _attributes(value)
+        kind, named = "object", _attributes(value)
     elif _holds_results(value, within):
-        kind = "record"
+        kind = "object"
         named = {name: x for name, x in _attributes(value).items() if _holds_results(x, (*within, id(value)))}
     else:
         return {"kind": "constant", "value": constant_as_json(value)}
@@ -105,7 +109,7 @@ class ResultTemplate:
 
     def _slot(self, value: Any) -> _Slot:
         self.computed.append(value)
-        return _Slot(len(self.computed) - 1, is_number=not isinstance(value, torch.Tensor))
+        return _slot_at(len(self.computed) - 1, value)
 
     def _template(self, leaf: Any) -> Any:
         if isinstance(leaf, _COMPUTED):
@@ -114,25 +118,21 @@ class ResultTemplate:
             return leaf
         return _Object(leaf, {id(value): self._slot(value) for value in _computed_within(leaf, set())})
 
-    def _filled(self, value_of: Callable[[_Slot], Any]) -> Any:
+    def fill(self, outputs: Sequence[torch.Tensor]) -> Any:
         def filled(leaf: Any) -> Any:
             if isinstance(leaf, _Object):
                 # deepcopy takes what its memo holds for an id in place of a copy.
-                return copy.deepcopy(leaf.template, {key: value_of(slot) for key, slot in leaf.slots.items()})
-            return value_of(leaf) if isinstance(leaf, _Slot) else leaf
+                return copy.deepcopy(leaf.template, {key: filled(slot) for key, slot in leaf.slots.items()})
+            if isinstance(leaf, _Slot):
+                return outputs[leaf.index].item() if leaf.is_number else outputs[leaf.index]
+            return leaf
 
         return pytree.tree_unflatten(list(map(filled, self._leaves)), self._structure)
 
-    def fill(self, outputs: Sequence[torch.Tensor]) -> Any:
-        return self._filled(
-            lambda slot: outputs[slot.index].item() if slot.is_number else outputs[slot.index]
-        )
-
     def as_tree(self) -> Tree:
-        markers, slots = [torch.empty(0) for _ in self.computed], {}
-
-        def marker(slot: _Slot) -> torch.Tensor:
-            slots[id(markers[slot.index])] = slot
-            return markers[slot.index]
-
-        return _tree(self._filled(marker), slots)
+        slots = {id(value): _slot_at(at, value) for at, value in enumerate(self.computed)}
+        traced = [
+            x.template if isinstance(x, _Object) else self.computed[x.index] if isinstance(x, _Slot) else x
+            for x in self._leaves
+        ]
+        return _tree(pytree.tree_unflatten(traced, self._structure), slots)

@@ -26,7 +26,7 @@ class _Commands(click.Group):
             ctx.exit(130)
 
 
-@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.group("kiln", cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="torch-kiln")
 def main() -> None:
     """Compile PyTorch models, and run them.
@@ -94,6 +94,8 @@ def compile_command(model: str, inputs: tuple[str, ...], output: Path | None, **
     from . import outputs
 
     _require_writable(output, _SUFFIXES)
+    if output and output.resolve() == Path(model).resolve():
+        raise click.BadParameter(f"it would replace the model, {model}", param_hint="--output")
     suffix = output.suffix if output else ".mlir"
     if suffix in (".mlir", ".tosa") and (options["backend"] or options["target"]):
         raise click.UsageError("--backend and --target are for code; give an --output of .kiln or .vmfb")

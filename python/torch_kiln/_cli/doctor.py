@@ -10,7 +10,7 @@ from .. import _native
 from .._backend import cache
 from .._backend.targets import toolchain_for
 from .._runtime import hardware
-from .._runtime.devices import open_device
+from .._runtime.devices import instance, open_device
 from ..errors import KilnError
 
 _PACKAGES = "torch-kiln torch torch-mlir iree-base-compiler iree-base-runtime numpy tosa-tools".split()
@@ -28,6 +28,7 @@ def _kiln_opt() -> str:
 
 
 def _cpu() -> str:
+    instance()
     open_device("cpu", 0)
     return f"{toolchain_for('cpu').target.name}, {len(hardware.allowed_cores())} cores"
 
@@ -53,9 +54,8 @@ def _cache() -> str:
     if not existing.is_dir() or not os.access(existing, os.W_OK):
         raise KilnError(f"{folder} cannot be written, so nothing is cached; set KILN_CACHE_DIR")
     sizes = [status.st_size for _, status in cache.entries()]
-    return (
-        f"{len(sizes)} entries, {sum(sizes) / 2**20:.1f} of {cache.size_limit() / 2**20:.0f} MiB, in {folder}"
-    )
+    count = "1 entry" if len(sizes) == 1 else f"{len(sizes)} entries"
+    return f"{count}, {sum(sizes) / 2**20:.1f} of {cache.size_limit() / 2**20:.0f} MiB, in {folder}"
 
 
 def _finding(kind: str, name: str, describe: Callable[..., str], *args: Any) -> dict[str, Any]:

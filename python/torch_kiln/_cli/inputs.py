@@ -4,6 +4,7 @@ import json
 import os
 import re
 import zipfile
+import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -27,9 +28,8 @@ class Inputs:
         return bool(self.args or self.kwargs)
 
 
-def random_array(shape: Sequence[int], dtype: str) -> np.ndarray:
+def random_array(shape: Sequence[int], dtype: str, generator: np.random.Generator) -> np.ndarray:
     """Integers are 0 or 1, which suits masks and most indices."""
-    generator = np.random.default_rng(0)
     try:
         drawn = generator.standard_normal(shape) if "float" in dtype else generator.integers(0, 2, shape)
     except (MemoryError, ValueError):
@@ -45,7 +45,7 @@ def _usable(array: Any, path: str) -> np.ndarray:
         return array.view(arrays.numpy_dtype("bfloat16"))
     if array.dtype.name not in _DTYPES.values():
         raise FileError(f"{path} holds {array.dtype}; an input must be one of {', '.join(_DTYPES.values())}")
-    return array
+    return array if array.dtype.isnative else arrays.copied(array)
 
 
 def _read_file(path: str) -> np.ndarray | dict[str, np.ndarray]:
@@ -60,13 +60,13 @@ def _read_file(path: str) -> np.ndarray | dict[str, np.ndarray]:
             return {name: _usable(content[name], path) for name in content.files}
     except OSError as error:
         raise FileError(f"cannot read {path}: {error.strerror or error}") from None
-    except (EOFError, MemoryError, ValueError, zipfile.BadZipFile) as error:
+    except (EOFError, MemoryError, ValueError, zipfile.BadZipFile, zlib.error) as error:
         raise FileError(f"cannot read {path}: {error}") from None
 
 
-def _value(text: str) -> Any:
+def _value(text: str, generator: np.random.Generator) -> Any:
     if found := _TYPE.fullmatch(text):
-        return random_array([int(size) for size in found[1].split("x")[:-1]], _DTYPES[found[2]])
+        return random_array([int(size) for size in found[1].split("x")[:-1]], _DTYPES[found[2]], generator)
     try:
         constant = json.loads({"True": "true", "False": "false", "None": "null"}.get(text, text))
         if not isinstance(constant, list | dict):
@@ -79,7 +79,7 @@ def _value(text: str) -> Any:
 
 
 def read_inputs(texts: Sequence[str]) -> Inputs:
-    inputs = Inputs()
+    inputs, generator = Inputs(), np.random.default_rng(0)
 
     def add(name: str | None, value: Any) -> None:
         if name in inputs.kwargs:
@@ -92,7 +92,7 @@ def read_inputs(texts: Sequence[str]) -> Inputs:
     for text in texts:
         name, separator, rest = text.partition("=")
         is_named = separator and name.isidentifier() and not os.path.exists(text)
-        value = _value(rest if is_named else text)
+        value = _value(rest if is_named else text, generator)
         if is_named or not isinstance(value, dict):
             add(name if is_named else None, value)
             continue

@@ -79,9 +79,12 @@ class MlirSource(Source):
         self._path, self._inputs, self._options = path, inputs, options
         self._folder = IrFolder(options.keep_ir) if options.keep_ir else None
         self._module = _read(path)
+        if not len(self._module.body.operations):
+            raise FileError(f"{path} holds no function")
         text = self._text()
         self._dialect = next(
-            (name for name in ("torch", "tosa") if re.search(f'[!"]{name}[.]', text)), "linalg"
+            (name for name in ("torch", "tosa") if re.search(rf'!{name}[.]|"{name}[.][\w.]+"\(', text)),
+            "linalg",
         )
         self._wanted = options.output_type or ("tosa" if self._dialect == "tosa" else "linalg")
         if self._dialect not in ("torch", self._wanted):
@@ -118,8 +121,9 @@ class MlirSource(Source):
         entry = functions[name]
         with self._module.context:
             for function in functions.values():
-                ir.SymbolTable.set_visibility(function, "public" if function is entry else "private")
-            ir.SymbolTable.set_symbol_name(entry, "forward")
+                visibility = "public" if function is entry else "private"
+                function.attributes["sym_visibility"] = ir.StringAttr.get(visibility)
+            entry.attributes["sym_name"] = ir.StringAttr.get("forward")
         # External weights have no values here, so they are inputs like the others.
         if "arg_attrs" in entry.attributes:
             del entry.attributes["arg_attrs"]

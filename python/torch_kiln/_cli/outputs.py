@@ -1,7 +1,7 @@
 """Writes what the commands produce."""
 
-import shlex
 import zipfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -9,13 +9,11 @@ import numpy as np
 
 from .._files import replacing
 from .._runtime import arrays
-from .._runtime.code import PARAMETER_SCOPE, Code
-from .._runtime.interface import DynamicSize, TensorParameter, spelled
-from .._runtime.nesting import leaves_by_path
-from .._runtime.program import Program
+from .._runtime.nesting import flattened
 from .._stages import announce
 from .._tosa import TARGET_ATTRIBUTE, save_tosa
-from ..errors import ArgumentError, FileError
+from ..errors import ArgumentError
+from .extraction import write_vmfb
 from .sources import Source
 
 _SHOWN_VALUES = 4
@@ -26,51 +24,12 @@ def ir_text(module: Any) -> str:
     return module.operation.get_asm(print_generic_op_form=TARGET_ATTRIBUTE in module.operation.attributes)
 
 
-def _run_module_flags(program: Program, code: Code) -> list[str]:
-    """The --input flags of iree-run-module, with dynamic sizes at 2 or their nearest bound."""
-    interface, convention = program.interface, code.convention
-    tensors = [
-        (spelled(path), x) for path, x in interface.parameters.items() if isinstance(x, TensorParameter)
-    ]
-    sizes = [size for _, x in tensors for size in x.shape if isinstance(size, DynamicSize)]
-    shapes = interface.output_shapes({size.symbol: int(min(max(size.low, 2), size.high)) for size in sizes})
-    names = (
-        [name for name, _ in tensors]
-        + [f"state{number}" for number in range(len(interface.state))]
-        + ["seed"]
-    )
-    flags = [f"--input=@{names[number]}.npy" for number in convention.inputs]
-    for number in convention.outputs:
-        if (shape := shapes[number]) is not None:
-            flags.append("--input=&" + "x".join([*map(str, shape), convention.output_types[number][0]]))
-    return flags + ["--input=&i32"] * bool(convention.checks)
-
-
-def _write_vmfb(program: Program, path: Path) -> str:
-    """Writes the weights beside it, and returns the command that runs both."""
-    code = program.code
-    if not isinstance(code, Code):
-        raise ArgumentError(f"the '{code.target.backend}' backend makes no .vmfb")
-    device = "local-task" if code.target.backend == "cpu" else code.target.backend
-    command = ["iree-run-module", f"--device={device}", f"--module={path}"]
-    with replacing(path) as module:
-        module.write_bytes(code.binary)
-        if code.parameters:
-            with replacing(path.with_suffix(".irpa")) as draft:
-                try:
-                    code.parameter_index().create_archive_file(str(draft))
-                except (RuntimeError, ValueError) as error:
-                    raise FileError(f"cannot write {path.with_suffix('.irpa')}: {error}") from None
-            command.append(f"--parameters={PARAMETER_SCOPE}={path.with_suffix('.irpa')}")
-    return shlex.join([*command, "--function=forward", *_run_module_flags(program, code)]) + "\n"
-
-
 def write(source: Source, path: Path) -> str:
     """Returns what to tell the user."""
     product = source.lowered() if path.suffix in (".mlir", ".tosa") else source.executable()
     announce(f"writing {path.name}")
     if path.suffix == ".vmfb":
-        return _write_vmfb(product._main_program(), path)
+        return write_vmfb(product._main_program(), path)
     if path.suffix == ".kiln":
         product.save(path)
     elif path.suffix == ".tosa":
@@ -81,15 +40,25 @@ def write(source: Source, path: Path) -> str:
     return ""
 
 
+def _arrays_within(value: Any, path: tuple[Any, ...], within: set[int]) -> Iterator[tuple[Any, np.ndarray]]:
+    for (_, *keys), leaf in flattened({"": value})[0].items():
+        if arrays.is_array(leaf):
+            yield (*path, *keys), arrays.as_numpy(leaf)
+        elif isinstance(leaf, int | float) and not within:
+            yield (*path, *keys), np.array(leaf)
+        elif hasattr(leaf, "__dict__") and not callable(leaf) and id(leaf) not in within:
+            # Such as a key-value cache, whose numbers are settings rather than results.
+            yield from _arrays_within(vars(leaf), (*path, *keys), within | {id(leaf)})
+
+
 def named_arrays(result: Any) -> dict[str, np.ndarray]:
     """By names like `logits` or `output.1`."""
-    named = {}
-    for path, leaf in leaves_by_path(result):
-        if arrays.is_array(leaf) or isinstance(leaf, int | float):
-            parts = path if path and isinstance(path[0], str) else ("output", *path)
-            named[".".join(map(str, parts))] = (
-                arrays.as_numpy(leaf) if arrays.is_array(leaf) else np.array(leaf)
-            )
+    named: dict[str, np.ndarray] = {}
+    for path, array in _arrays_within(result, (), set()):
+        name = ".".join(map(str, path if path and isinstance(path[0], str) else ("output", *path)))
+        while name in named:
+            name += "_"
+        named[name] = array
     return named
 
 
@@ -104,7 +73,7 @@ def write_arrays(results: dict[str, np.ndarray], path: Path) -> None:
         raise ArgumentError(f"a .npy file holds one array, and the model gave {len(results)}; use .npz")
     with replacing(path) as draft, open(draft, "wb") as file:
         if path.suffix == ".npy":
-            np.save(file, *results.values(), allow_pickle=False)
+            np.save(file, next(iter(results.values())), allow_pickle=False)
             return
         # numpy.savez would take a result named "file" for its own argument.
         with zipfile.ZipFile(file, "w") as archive:

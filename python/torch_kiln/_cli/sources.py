@@ -1,6 +1,7 @@
 """The kinds of MODEL that the commands take, behind one interface."""
 
 import abc
+import collections
 import dataclasses
 import functools
 import os
@@ -9,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import click
+import numpy as np
 
 from .._runtime.executable import Executable
 from .._runtime.interface import ConstantParameter, DynamicSize, spelled
@@ -48,21 +50,23 @@ class Source(abc.ABC):
 
 def fixed_call(executable: FixedExecutable, inputs: Inputs, invent_inputs: bool) -> Callable[[], Any]:
     """Constants that were compiled in need not be given again."""
-    parameters = executable.programs[0].interface.parameters
-    leaves = {path: x.value for path, x in parameters.items() if isinstance(x, ConstantParameter)}
+    interface = executable.programs[0].interface
+    parameters, generator = interface.parameters, np.random.default_rng(0)
+    leaves: dict[Any, Any] = {
+        path: x.value for path, x in parameters.items() if isinstance(x, ConstantParameter)
+    }
     for path, parameter in parameters.items():
         if invent_inputs and not inputs and not isinstance(parameter, ConstantParameter):
             if any(isinstance(size, DynamicSize) for size in parameter.shape):
                 sizes = ", ".join(map(str, parameter.shape))
                 raise click.UsageError(f"'{spelled(path)}' has the dynamic shape [{sizes}]; give the inputs")
-            leaves[path] = random_array(parameter.shape, parameter.dtype)  # type: ignore[arg-type]
+            leaves[path] = random_array(parameter.shape, parameter.dtype, generator)  # type: ignore[arg-type]
 
     # Positional inputs fill the tensors in order, so that nested arguments need no syntax.
-    names = {".".join(map(str, path)): path for path in parameters} | {
-        str(path[-1]): path for path in parameters
-    }
-    names |= {str(path[0]): path for path in parameters if len(path) == 1}
-    named = {}
+    last_keys = collections.Counter(str(path[-1]) for path in parameters)
+    names = {str(path[-1]): path for path in parameters if last_keys[str(path[-1])] == 1}
+    names |= {".".join(map(str, path)): path for path in parameters}
+    named: dict[Any, Any] = {}
     for name, value in inputs.kwargs.items():
         parts = {f"{name}.{key}": x for key, x in value.items()} if isinstance(value, dict) else {name: value}
         named |= {names.get(key, (key,)): x for key, x in parts.items()}
@@ -73,7 +77,7 @@ def fixed_call(executable: FixedExecutable, inputs: Inputs, invent_inputs: bool)
         taken = ", ".join(map(spelled, parameters)) or "none"
         raise click.UsageError(f"too many inputs; the model takes: {taken}")
     leaves |= named | dict(zip(free, inputs.args, strict=False))
-    return functools.partial(executable.call_with_leaves, leaves)
+    return functools.partial(executable.call_flattened, leaves, interface.containers)
 
 
 class _Saved(Source):

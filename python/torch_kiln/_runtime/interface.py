@@ -6,7 +6,7 @@ then the new value of each input that the model changes in place.
 """
 
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import numpy as np
@@ -94,6 +94,20 @@ class ConstantParameter:
 
 
 @dataclass(frozen=True)
+class Container:
+    """A model can tell a list from a tuple, an empty one from none, and the order of a dict's keys."""
+
+    kind: str
+    """One of "tuple", "list", "dict", or "object" for any other class."""
+    keys: tuple[Hashable, ...]
+
+    def __str__(self) -> str:
+        if self.kind == "dict":
+            return f"a dict with the keys {list(self.keys)}, in that order"
+        return f"a {self.kind} of length {len(self.keys)}"
+
+
+@dataclass(frozen=True)
 class Output:
     dtype: str
     shape: tuple[int | str, ...] | None
@@ -121,12 +135,23 @@ class Interface:
     results: Results
     mutated: tuple[int, ...]
     """For each of the last outputs, the input that it is written back to."""
+    containers: dict[Path, Container] = field(default_factory=dict)
+    """Those within the arguments, for a loaded model, which has no pytree to compare."""
 
     def other_arguments(self, paths: Sequence[Path]) -> ArgumentError:
         """The error for a call whose leaves are at `paths`."""
         expected, given = (", ".join(map(spelled, some)) or "none" for some in (self.parameters, paths))
         detail = "in other containers" if expected == given else f"but got: {given}"
         return ArgumentError(f"the model was compiled for the arguments: {expected}; {detail}")
+
+    def check_containers(self, given: dict[Path, Container]) -> None:
+        """Any container stands for an object, whose class a file cannot hold."""
+        for path, container in (self.containers | given).items():
+            expected = self.containers.get(path)
+            if expected is None and not container.keys:
+                raise ArgumentError(f"the model was compiled without the argument '{spelled(path)}'")
+            if expected and expected.kind != "object" and given.get(path) != expected:
+                raise ArgumentError(f"argument '{spelled(path)}' must be {expected}")
 
     def check(self, leaves: Sequence[Any]) -> Symbols:
         """Raises unless the leaves are as declared."""

@@ -11,8 +11,8 @@ from ..errors import ArgumentError
 from . import arrays
 from .executable import Executable, bind
 from .hardware import require_support
-from .interface import Path, guard_key, spelled
-from .nesting import leaves_by_path
+from .interface import Container, Path, guard_key, spelled
+from .nesting import flattened
 from .program import Plan, Program
 from .saving import load_programs
 
@@ -41,16 +41,16 @@ class FixedExecutable(Executable):
         return self.programs
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self.call_with_leaves(dict(leaves_by_path(bind(self._signature, args, kwargs))))
+        return self.call_flattened(*flattened(bind(self._signature, args, kwargs)))
 
-    def call_with_leaves(self, given: dict[Path, Any]) -> Any:
+    def call_flattened(self, given: dict[Path, Any], containers: dict[Path, Container]) -> Any:
         # NumPy gives a scalar where torch gives a tensor of rank 0.
-        leaves = {path: leaf[...] if isinstance(leaf, np.generic) else leaf for path, leaf in given.items()}
-        key = tuple(_key(*entry) for entry in leaves.items())
-        plan, paths = self._remembered(key, lambda: self._plan(leaves))
+        leaves = {path: np.array(x) if isinstance(x, np.generic) else x for path, x in given.items()}
+        key = *(_key(*entry) for entry in leaves.items()), *containers.items()
+        plan, paths = self._remembered(key, lambda: self._plan(leaves, containers))
         return plan([leaves[path] for path in paths])
 
-    def _plan(self, given: dict[Path, Any]) -> tuple[Plan, list[Path]]:
+    def _plan(self, given: dict[Path, Any], containers: dict[Path, Container]) -> tuple[Plan, list[Path]]:
         problems = []
         for program in self.programs:
             interface = program.interface
@@ -59,6 +59,7 @@ class FixedExecutable(Executable):
                 continue
             leaves = [given[path] for path in interface.parameters]
             try:
+                interface.check_containers(containers)
                 symbols = interface.check(leaves)
             except ArgumentError as problem:
                 problems.append(problem)

@@ -1,14 +1,15 @@
 """Nested arguments and results as plain data, which a file can hold and NumPy alone can rebuild."""
 
-import collections
 import dataclasses
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+import types
+from collections import OrderedDict, defaultdict, deque, namedtuple
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..errors import ArgumentError
 from .arrays import Array
-from .interface import Path
+from .interface import Container, Path
 
 Tree = dict[str, Any]
 
@@ -29,7 +30,7 @@ def constant_from_json(value: Any) -> Any:
 
 
 class Record(dict[Any, Any]):
-    """Stands for an object of a class that a file cannot hold. Fields are read by name or by position."""
+    """Stands for a mapping like a Hugging Face output. Fields are read by key, attribute or position."""
 
     def __getattr__(self, name: str) -> Any:
         if name not in self:
@@ -44,7 +45,7 @@ class Record(dict[Any, Any]):
 
 @functools.cache
 def _named_tuple(name: str, fields: tuple[str, ...]) -> Any:
-    return collections.namedtuple(name, fields, rename=True)
+    return namedtuple(name, fields, rename=True)
 
 
 def _built(tree: Tree, outputs: Sequence[Array]) -> Any:
@@ -59,6 +60,8 @@ def _built(tree: Tree, outputs: Sequence[Array]) -> Any:
     keys = tuple(map(constant_from_json, tree["keys"]))
     if kind == "namedtuple":
         return _named_tuple(tree["name"], keys)(*items)
+    if kind == "object":
+        return types.SimpleNamespace(**dict(zip(keys, items, strict=True)))
     return {"dict": dict, "record": Record}[kind](zip(keys, items, strict=True))
 
 
@@ -73,16 +76,39 @@ class TreeResults:
         return self.tree
 
 
-def leaves_by_path(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
-    children: Any
+_PLAIN: dict[type, str] = {
+    tuple: "tuple",
+    list: "list",
+    dict: "dict",
+    OrderedDict: "dict",
+    defaultdict: "dict",
+}
+
+
+def _children(value: Any) -> Mapping[Any, Any] | None:
     if isinstance(value, Mapping):
-        children = value.items()
-    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
-        children = [(field.name, getattr(value, field.name)) for field in dataclasses.fields(value)]
-    elif isinstance(value, tuple | list | collections.deque):
-        children = zip(getattr(value, "_fields", range(len(value))), value, strict=True)
-    else:
-        yield path, value
-        return
-    for key, child in children:
-        yield from leaves_by_path(child, (*path, key))
+        return value
+    if isinstance(value, types.SimpleNamespace):
+        return vars(value)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if isinstance(value, tuple | list | deque):
+        return dict(zip(getattr(value, "_fields", range(len(value))), value, strict=True))
+    return None
+
+
+def flattened(arguments: Mapping[str, Any]) -> tuple[dict[Path, Any], dict[Path, Container]]:
+    """The leaves and the containers of arguments that are given by name."""
+    leaves, containers = {}, {}
+
+    def visit(value: Any, path: Path) -> None:
+        if (children := _children(value)) is None:
+            leaves[path] = value
+            return
+        containers[path] = Container(_PLAIN.get(type(value), "object"), tuple(children))
+        for key, child in children.items():
+            visit(child, (*path, key))
+
+    for name, value in arguments.items():
+        visit(value, (name,))
+    return leaves, containers

@@ -14,7 +14,7 @@ from ..errors import ArgumentError, FileError, KilnError
 from . import arrays, container
 from .code import Code
 from .hardware import Target
-from .interface import ConstantParameter, DynamicSize, Interface, Output, Path, TensorParameter
+from .interface import ConstantParameter, Container, DynamicSize, Interface, Output, Path, TensorParameter
 from .nesting import TreeResults, constant_as_json, constant_from_json
 from .program import Program
 
@@ -33,15 +33,23 @@ def _size_from_json(size: Any) -> int | DynamicSize:
     return DynamicSize(**size | {"high": math.inf if size["high"] is None else size["high"]})
 
 
+def _keys_as_json(keys: Path) -> list[Any]:
+    return list(map(constant_as_json, keys))
+
+
+def _keys_from_json(keys: list[Any]) -> Path:
+    return tuple(map(constant_from_json, keys))
+
+
 def _argument_as_json(path: Path, parameter: TensorParameter | ConstantParameter) -> Json:
-    keys = list(map(constant_as_json, path))
+    keys = _keys_as_json(path)
     if isinstance(parameter, ConstantParameter):
         return {"path": keys, "constant": constant_as_json(parameter.value)}
     return {"path": keys, "dtype": parameter.dtype, "shape": list(map(_size_as_json, parameter.shape))}
 
 
 def _argument_from_json(entry: Json) -> tuple[Path, TensorParameter | ConstantParameter]:
-    path = tuple(map(constant_from_json, entry["path"]))
+    path = _keys_from_json(entry["path"])
     if "constant" in entry:
         return path, ConstantParameter(constant_from_json(entry["constant"]))
     return path, TensorParameter(entry["dtype"], tuple(map(_size_from_json, entry["shape"])))
@@ -63,6 +71,10 @@ def _program_as_json(program: Program, state: list[int], blobs: container.Blobs)
         raise ArgumentError(f"a model on the '{code.target.backend}' backend cannot be saved")
     return {
         "arguments": [_argument_as_json(*entry) for entry in interface.parameters.items()],
+        "containers": [
+            {"path": _keys_as_json(path), "kind": x.kind, "keys": _keys_as_json(x.keys)}
+            for path, x in interface.containers.items()
+        ],
         "guards": interface.guards,
         "state": state,
         "takes_seed": interface.takes_seed,
@@ -85,6 +97,10 @@ def _program_from_json(entry: Json, state: Sequence[np.ndarray], blobs: Sequence
         outputs=tuple(Output(**output) for output in entry["outputs"]),
         results=TreeResults(entry["results"]),
         mutated=tuple(entry["mutated"]),
+        containers={
+            _keys_from_json(x["path"]): Container(x["kind"], _keys_from_json(x["keys"]))
+            for x in entry["containers"]
+        },
     )
     target = entry["target"] | {"features": tuple(entry["target"]["features"])}
     code = Code(Target(**target), blobs[entry["module"]], blobs[entry["source"]])

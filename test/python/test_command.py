@@ -1,0 +1,246 @@
+"""The kiln command."""
+
+import contextlib
+import json
+import os
+import pty
+import re
+import shlex
+import subprocess
+import sysconfig
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from click.testing import CliRunner
+
+from e2e_testing.framework import assert_matches
+from torch_kiln._cli import main
+
+SCRIPTS = Path(sysconfig.get_path("scripts"))
+MODELS = """
+import torch
+
+def linear():
+    torch.manual_seed(0)
+    return torch.nn.Linear(4, 3).requires_grad_(False), (torch.ones(2, 4),)
+
+class Cache:
+    def __init__(self, keys):
+        self.keys, self.owner, self.limit = keys, self, 3
+
+def mixed(x, y, scale=1):
+    print("noise")
+    return {"file": x - y * scale, "more": (x > 0, Cache(x + 1))}
+
+class Stateful(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("total", torch.tensor([1.0, 2.0]))
+        self.register_buffer("table", torch.arange(8.0).view(4, 2))
+
+    def forward(self, batch):
+        self.total += 1
+        return (self.table[batch["ids"]] + self.total).view(-1, 6)
+
+def stateful():
+    ids = torch.tensor([3, 0, 1])
+    shapes = ({"ids": {0: 3 * torch.export.Dim("groups")}},)
+    return torch.export.export(Stateful(), ({"ids": ids.repeat(2)},), dynamic_shapes=shapes)
+
+def unsupported(x):
+    return torch.special.bessel_j0(x)
+"""
+HELPER_AND_MAIN = """
+func.func private @helper(%x: !torch.vtensor<[?,4],f32>) -> !torch.vtensor<[?,4],f32> {
+  %0 = torch.aten.relu %x : !torch.vtensor<[?,4],f32> -> !torch.vtensor<[?,4],f32>
+  return %0 : !torch.vtensor<[?,4],f32>
+}
+func.func @main(%x: !torch.vtensor<[?,4],f32>) -> !torch.vtensor<[?,4],f32> {
+  %0 = call @helper(%x) : (!torch.vtensor<[?,4],f32>) -> !torch.vtensor<[?,4],f32>
+  return %0 : !torch.vtensor<[?,4],f32>
+}
+"""
+X = torch.linspace(-1, 1, 8).view(2, 4)
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    Path("kiln_models.py").write_text(MODELS)
+    np.save("x.npy", X.numpy())
+
+
+@pytest.fixture
+def linear():
+    models = {}
+    exec(MODELS, models)
+    return models["linear"]()[0]
+
+
+def kiln(line, status=0):
+    result = CliRunner().invoke(main, shlex.split(line), catch_exceptions=False)
+    assert result.exit_code == status, result.output
+    return result
+
+
+def answer(line):
+    kiln(f"run {line} -o out.npy")
+    return torch.from_numpy(np.load("out.npy"))
+
+
+@pytest.mark.parametrize(
+    ("output_type", "op"), [("torch", "torch.aten."), ("linalg", "linalg."), ("tosa", "tosa.matmul")]
+)
+def test_each_ir_is_printed_and_read_again(linear, output_type, op):
+    text = kiln(f"compile kiln_models:linear --output-type {output_type}").stdout
+    assert op in text
+    # A name that a careless look at the locations would take for a dialect.
+    kiln(f"compile kiln_models.py:linear --output-type {output_type} -o torch.mlir")
+    assert Path("torch.mlir").read_text() == text
+    kiln("compile torch.mlir -o model.kiln")
+    assert_matches(answer("model.kiln x.npy"), linear(X))
+
+
+def test_a_tosa_file():
+    kiln("compile kiln_models:linear --output-type torch -o model.mlir")
+    for model in "kiln_models:linear", "model.mlir":
+        kiln(f"compile {model} -o model.tosa")
+        command = [SCRIPTS / "tosa-translate", "--deserialize", "model.tosa"]
+        assert "tosa.matmul" in subprocess.check_output(command, text=True)
+        os.remove("model.tosa")
+
+
+def test_a_pt2_file_brings_its_examples_and_dynamic_sizes(linear):
+    torch.export.save(
+        torch.export.export(linear, (X,), dynamic_shapes=({0: torch.export.Dim("n")},)), "a.pt2"
+    )
+    assert_matches(answer("a.pt2"), linear(X))
+    kiln("compile a.pt2 -o a.kiln")
+    np.save("three.npy", np.asfortranarray(X[[0, 1, 0]].numpy().astype(">f4")))
+    assert_matches(answer("a.kiln three.npy"), linear(X[[0, 1, 0]]))
+    assert "dynamic shape" in kiln("bench a.kiln", 2).stderr
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+def test_mlir_with_a_dynamic_size_and_other_names(encoding):
+    Path("a b.mlir").write_text(HELPER_AND_MAIN, encoding, newline="\r\n")
+    assert_matches(answer("'a b.mlir' x.npy"), X.relu())
+
+
+def test_inputs_and_results_by_name():
+    y = X.flip(0) * 3
+    np.savez("named.npz", y=y, x=X)
+    np.savez("ordered.npz", X, y)
+    kiln("compile kiln_models:mixed 5x4xf32 5x4xf32 scale=-2 --dynamic x:0:n:9 --dynamic 1:0:n -o a.kiln")
+    expected = {"file": X + y * 2, "more.0": X > 0, "more.1.keys": X + 1}
+    for line in "a.kiln named.npz", "a.kiln ordered.npz -2", "kiln_models:mixed ordered.npz scale=-2":
+        listed = json.loads(kiln(f"run --json -o out.npz -- {line}").stdout)
+        assert [(row["name"], row["shape"]) for row in listed] == [(name, [2, 4]) for name in expected]
+        assert_matches({name: torch.tensor(x) for name, x in np.load("out.npz").items()}, expected)
+    assert "n = 10 is outside" in kiln("run a.kiln 10x4xf32 10x4xf32", 1).stderr
+    assert "use .npz" in kiln("run a.kiln named.npz -o out.npy", 1).stderr
+    kiln("run a.kiln 2x4xf32 2x4xf32 -o out.npz")
+    drawn = np.load("out.npz")
+    assert not np.allclose(drawn["file"], (drawn["more.1.keys"] - 1) * 3), "both inputs were the same"
+
+
+@pytest.mark.parametrize("extracted", [False, True])
+def test_a_vmfb_runs_with_the_printed_command(extracted):
+    if extracted:
+        kiln("compile kiln_models:stateful -o a.kiln")
+    printed = kiln(f"compile {'a.kiln' if extracted else 'kiln_models:stateful'} -o 'a b.vmfb'").stdout
+    np.save("batch.ids.npy", np.array([3, 0, 1, 1, 2, 2]))
+    tool, *flags = shlex.split(printed)
+    outputs = ["--output=@result.npy", "--output=@total.npy", "--output=@status.npy"]
+    subprocess.run([SCRIPTS / tool, *flags, *outputs], check=True)
+    assert np.load("result.npy").tolist() == [[8, 10, 2, 4, 4, 6], [4, 6, 6, 8, 6, 8]]
+    assert (np.load("total.npy").tolist(), np.load("status.npy")) == ([2, 3], 0)
+
+
+def test_bench():
+    kiln("compile kiln_models:linear -o a.kiln")
+    (row,) = json.loads(kiln("bench a.kiln --runs 7 --json").stdout)
+    assert row["runs"] == 7 and 0 < row["min_ms"] <= row["median_ms"] <= row["p90_ms"]
+    heading, line = kiln("bench kiln_models:linear x.npy --runs 1").stdout.splitlines()
+    assert (heading.split(), line.split()[:2]) == (list(row), ["kiln_models:linear", "1"])
+
+
+def test_doctor(monkeypatch, tmp_path):
+    monkeypatch.setenv("KILN_CACHE_DIR", "cache")
+    monkeypatch.delenv("KILN_CACHE_SIZE", raising=False)
+    kiln("run torch:neg x.npy")
+    rows = {row["name"]: row for row in json.loads(kiln("doctor --json").stdout)}
+    assert rows["torch"]["detail"] == torch.__version__
+    assert rows["cpu"]["ok"] and rows["kiln-opt"]["ok"] and {"cuda", "vulkan"} <= set(rows)
+    assert re.fullmatch(f"1 entr.* MiB, in {re.escape(str(tmp_path))}/cache", rows["code"]["detail"])
+    monkeypatch.setenv("KILN_CACHE_DIR", "x.npy/cache")
+    done = subprocess.run([SCRIPTS / "kiln", "doctor"], capture_output=True, text=True, check=True)
+    assert re.search("code +no .*cannot be written", done.stdout)
+    assert "leaked" not in done.stderr
+
+
+def test_the_ir_of_every_stage_is_kept_even_if_the_code_is_cached():
+    kiln("compile torch:neg x.npy -o a.kiln")
+    kiln("compile torch:neg x.npy -o a.kiln --keep-ir ir")
+    stages = {path.name[3:]: path for path in sorted(Path("ir").iterdir())}
+    assert list(stages) == "graph.py imported.mlir linalg.mlir tuned.mlir forward.mlir iree-forward".split()
+    assert "torch.aten.neg" in stages["imported.mlir"].read_text()
+    assert "linalg.generic" in stages["linalg.mlir"].read_text()
+    assert list(stages["iree-forward"].glob("*.hal.mlir"))
+
+
+@pytest.mark.parametrize(
+    ("line", "status", "message"),
+    [
+        ("compile", 2, "Missing argument"),
+        ("compile x.npy", 2, "is not a .kiln, .pt2 or .mlir file"),
+        ("compile kiln_models:mixed", 2, "no example inputs"),
+        ("compile kiln_models:linear -o a.onnx", 2, "must end in"),
+        ("compile kiln_models:linear -o none/a.kiln", 2, "no folder none"),
+        ("compile kiln_models:linear --target aarch64", 2, "are for code"),
+        ("compile kiln_models:linear --dynamic y:0", 2, "INPUT of input, 0"),
+        ("compile kiln_models:linear 2x4xf33", 2, "not a file, a type"),
+        ("compile junk.mlir -o ./junk.mlir", 2, "would replace the model"),
+        ("run junk.kiln --backend cpu", 2, "compiled already"),
+        ("compile kiln_models:unsupported 2xf32 -o kept.kiln", 1, "bessel_j0(x)"),
+        ("compile kiln_models:absent", 1, "no attribute 'absent'"),
+        ("compile absent:model", 1, "No module named 'absent'"),
+        ("compile absent.pt2", 1, "no such file"),
+        ("compile junk.pt2", 1, "torch.export.load"),
+        ("compile junk.mlir", 1, "junk.mlir:1:1: error"),
+        ("compile empty.mlir", 1, "holds no function"),
+        ("run junk.kiln", 1, "not a .kiln file"),
+        ("run torch:neg junk.npy", 1, "not a .npy or .npz file"),
+        ("run torch:neg pickled.npy", 1, "cannot read pickled.npy"),
+        ("run kiln_models:linear 2x5xf32", 1, "tracing the model failed"),
+    ],
+)
+def test_errors(line, status, message):
+    for name in "junk.pt2", "junk.mlir", "junk.kiln", "junk.npy", "kept.kiln":
+        Path(name).write_text("junk")
+    Path("empty.mlir").touch()
+    np.save("pickled.npy", np.array([{}]))
+    result = kiln(line, status)
+    assert message in result.stderr and not result.stdout
+    assert Path("kept.kiln").read_text() == Path("junk.mlir").read_text() == "junk"
+
+
+def test_progress_shows_on_a_terminal_and_not_in_a_pipe():
+    line = "compile kiln_models:linear -o a.kiln"
+    assert kiln(line).output == ""
+    screen, terminal = pty.openpty()
+    environment = os.environ | {"TERM": "xterm", "COLUMNS": "80"}
+    process = subprocess.Popen([SCRIPTS / "kiln", *line.split()], stderr=terminal, env=environment)
+    os.close(terminal)
+    shown = b""
+    # Linux reports the end of a terminal's output as an error.
+    with contextlib.suppress(OSError), open(screen, "rb", buffering=0) as reader:
+        while chunk := reader.read(4096):
+            shown += chunk
+    assert process.wait() == 0
+    plain = re.sub(r"\x1b\[[0-9;?]*[A-Za-z]", "", shown.decode())
+    stages = dict.fromkeys(re.findall(r"\d:\d\d:\d\d (\w+)", plain))
+    assert list(stages) == "loading tracing importing lowering compiling writing".split()
