@@ -18,21 +18,22 @@ import torch_kiln
 from .reference_model import on_reference_model
 
 
-def _on(backend: str, output_type: str = "linalg") -> Callable[..., Any]:
+def on(backend: str, output_type: str = "linalg", target: str | None = None) -> Callable[..., Any]:
     return lambda model, args, dynamic: torch_kiln.compile(
-        model, args, backend=backend, output_type=output_type, dynamic_shapes=dynamic
+        model, args, backend=backend, target=target, output_type=output_type, dynamic_shapes=dynamic
     )
 
 
 # A target turns a model, its examples and its dynamic shapes into something to call.
 TARGETS: dict[str, Callable[..., Callable[..., Any]]] = {
-    "cpu": _on("cpu"),
-    "reference": _on("reference"),
-    "vulkan": _on("vulkan"),
-    "cuda": _on("cuda"),
-    "tosa": _on("cpu", "tosa"),
-    "tosa_vulkan": _on("vulkan", "tosa"),
-    "tosa_cuda": _on("cuda", "tosa"),
+    "cpu": on("cpu"),
+    "reference": on("reference"),
+    "vulkan": on("vulkan"),
+    "vulkan_baseline": on("vulkan", target="baseline"),
+    "cuda": on("cuda"),
+    "tosa": on("cpu", "tosa"),
+    "tosa_vulkan": on("vulkan", "tosa"),
+    "tosa_cuda": on("cuda", "tosa"),
     "reference_model": lambda model, args, dynamic: on_reference_model(model, torch_kiln.TosaTarget()),
 }
 
@@ -130,8 +131,8 @@ def relative_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
     return float((actual - expected).abs().max() / expected.abs().max())
 
 
-def run_case(tested: Case, target: str) -> None:
-    """Compiles once, and compares on inputs other than the examples, at each set of dynamic sizes."""
+def compile_case(tested: Case, target: Callable[..., Any]) -> tuple[Any, Any]:
+    """The eager model and the compiled one."""
     torch.manual_seed(zlib.crc32(tested.name.encode()))
     model = tested.build()
     dims = {name: Dim(name) for name in SIZES}
@@ -139,8 +140,14 @@ def run_case(tested: Case, target: str) -> None:
         {axis: dims[size] for axis, size in enumerate(x.shape) if isinstance(size, str)}
         for x in tested.inputs
     ]
-    compiled = TARGETS[target](copy.deepcopy(model), tuple(x.make(0) for x in tested.inputs), dynamic)
-    for run in range(3 if any(dynamic) else 1):
+    return model, target(copy.deepcopy(model), tuple(x.make(0) for x in tested.inputs), dynamic)
+
+
+def run_case(tested: Case, target: str) -> None:
+    """Compiles once, and compares on inputs other than the examples, at each set of dynamic sizes."""
+    model, compiled = compile_case(tested, TARGETS[target])
+    is_dynamic = any(isinstance(size, str) for x in tested.inputs for size in x.shape)
+    for run in range(3 if is_dynamic else 1):
         inputs = [x.make(run) for x in tested.inputs]
         eager_inputs = copy.deepcopy(inputs)
         with torch.no_grad():

@@ -17,6 +17,13 @@ SLOW = pytest.mark.exhaustive
 TEXT_SIZES = ([Dim("batch"), Dim("length", max=512)],)
 
 
+THROUGH_TOSA = ("resnet50", "minilm", "distilgpt2", "deberta")
+
+
+def slow(names):
+    return [pytest.param(name, marks=SLOW) for name in sorted(names)]
+
+
 def assert_close(compiled, model, batch):
     with torch.no_grad():
         assert relative_error(compiled(batch), model(batch)) < 1e-4
@@ -44,7 +51,7 @@ def test_dynamic_batch_and_length(name):
 
 
 @pytest.mark.parametrize("version", ["1.0", pytest.param(None, marks=SLOW)])
-@pytest.mark.parametrize("name", WORKLOADS)
+@pytest.mark.parametrize("name", [*THROUGH_TOSA, *slow(WORKLOADS.keys() - THROUGH_TOSA)])
 def test_model_through_tosa(name, version):
     model, draw = load(name)
     assert_close(torch_kiln.compile(model, (draw(),), output_type="tosa", tosa_target=version), model, draw())

@@ -1,19 +1,26 @@
 """Every case on every target. Under pytest-xdist, a crash fails only the case that caused it."""
 
+import dataclasses
 import zlib
 
 import pytest
 
+from torch_kiln._backend.targets import CPUS
+
 from . import cases  # noqa: F401
-from .framework import CASES, TARGETS, run_case
-from .tosa_limits import limit_of
+from .framework import CASES, TARGETS, compile_case, on, run_case
+from .limits import limit_of
+from .ptx import assemble
+
+# Without --exhaustive, one case in so many runs on these targets.
+SAMPLED = {"tosa": 8, "vulkan": 2, "vulkan_baseline": 16, "tosa_vulkan": 16, "ptx": 16, "tosa_ptx": 32}
 
 
 def _parameter(case, target):
-    marks = []
+    marks = [pytest.mark.cuda] if target.endswith("cuda") else []
     if limit := limit_of(case.name, target):
         marks.append(pytest.mark.xfail(reason=limit[0], raises=limit[1]))
-    if target == "tosa" and zlib.crc32(case.name.encode()) % 8:
+    if zlib.crc32(f"{case.name} {target}".encode()) % SAMPLED.get(target, 1):
         marks.append(pytest.mark.exhaustive)
     return pytest.param(case, target, id=f"{case.name}-{target}", marks=marks)
 
@@ -25,11 +32,20 @@ def test_op(case, target):
     run_case(case, target)
 
 
-@pytest.mark.parametrize("registers", [(512, 32), (128, 32)], ids=["avx512", "neon"])
+@pytest.mark.parametrize(
+    ("case", "target"),
+    [_parameter(case, target) for case in CASES.values() for target in ("ptx", "tosa_ptx")],
+)
+def test_op_compiles_for_cuda(case, target):
+    assemble(compile_case(case, on("cuda", "tosa" if target == "tosa_ptx" else "linalg", "sm_80"))[1])
+
+
+@pytest.mark.parametrize("like", ["x86-64-v4", "aarch64"])
 @pytest.mark.parametrize(
     "name", ["linear_257x9x67", "linear_large_weights", "bmm_dynamic", "block_depthwise"]
 )
-def test_tiles_for_other_vector_registers(name, registers, monkeypatch):
+def test_tiles_for_other_vector_registers(name, like, monkeypatch):
     """LLVM splits or joins the vectors, so these tiles run on any CPU."""
-    monkeypatch.setattr("torch_kiln._cpu._vector_registers", lambda: registers)
+    for own, cpu in CPUS.items():
+        monkeypatch.setitem(CPUS, own, dataclasses.replace(CPUS[like], features=cpu.features))
     run_case(CASES[name], "cpu")

@@ -250,3 +250,8 @@ case(
     lambda x: (x > 300, x == -1, x < -2, x >= 256),
     exactly([0, 44, 100, 255], torch.uint8),
 )
+case(
+    "compare_int64_halves",
+    lambda x: (x[:, None] < x, x[:, None] >= x, x <= 2**31, x > -(2**32)),
+    exactly([0, -1, 2**31, 2**31 - 1, 2**32, -(2**32), 2**32 + 1, 2**63 - 1, -(2**63)]),
+)

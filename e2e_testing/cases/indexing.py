@@ -69,3 +69,8 @@ case("index_put_accumulate", lambda x, i, y: put(x, [i, i], y, True), x345, ints
 case(
     "index_add_dynamic", lambda x, i, y: x.index_add(0, i, y), floats("m", 3), ints(0, 2, "s"), floats("s", 3)
 )
+case(
+    "scatter_add_many_steps",
+    lambda x, i, y: x.scatter_add(0, i, y),
+    *(ints(0, 9, 5), ints(0, 5, 70000), ints(0, 9, 70000)),
+)

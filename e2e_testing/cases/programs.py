@@ -63,3 +63,8 @@ case(
     ),
     *(ints(2, 6), floats(4), floats(4)),
 )
+case(
+    "positions_compared",
+    lambda x: [getattr(torch.arange(x.size(0)) - 3, name)(2) for name in ("lt", "le", "gt", "ge")],
+    floats("s"),
+)

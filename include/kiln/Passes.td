@@ -85,8 +85,10 @@ def HoistWeightWork : Pass<"kiln-hoist-weight-work", "mlir::ModuleOp"> {
     Weights are the arguments with a `kiln.weight` attribute. @prepare takes the arguments that
     @forward had at first, and each of its results becomes a further argument of @forward.
   }];
-  let options = [Option<"keepViews", "keep-views", "bool", "false",
-                        "Leave transposes and slices of weights for kernels to read through">];
+  let options = [
+    Option<"keepViews", "keep-views", "bool", "false", "Leave transposes and slices of weights for kernels to read through">,
+    Option<"shareTables", "share-tables", "bool", "false", "Look rows up in a weight's transpose, if that is stored anyway">
+  ];
 }
 
 def ExpandMath : Pass<"kiln-expand-math", "mlir::func::FuncOp"> {

@@ -143,7 +143,7 @@ static void buildGpuPipeline(OpPassManager &pm, const GpuOptions &options) {
   (options.fromTosa ? addTosaToLinalg : addLinalgToRun)(pm);
   pm.addNestedPass<func::FuncOp>(createNarrowContractions());
   addCleanup(pm);
-  pm.addPass(createHoistWeightWork());
+  pm.addPass(createHoistWeightWork({.shareTables = true}));
   pm.addPass(createRefuseMissingTypes({lacks}));
   pm.addNestedPass<func::FuncOp>(createFuseElementwise());
   pm.addNestedPass<func::FuncOp>(createExpandMath(

@@ -31,9 +31,11 @@ Scalar signedPower(Scalar base, Scalar exponent, Scalar ofMagnitude) {
 }
 
 static Scalar log1p(Scalar x) {
-  // The rounding error of 1 + x cancels in the ratio.
-  Scalar sum = x + 1, corrected = log(sum) * (x > 1).select(x.like(1), x / (sum - 1));
-  return equal(sum, 1).select(x, corrected);
+  // Near 0 it is 2 * atanh(s). Correcting for the rounding of 1 + x would be shorter, but GPU
+  // drivers simplify such a correction away.
+  Scalar s = x / (x + 2), series = polynomial(s * s, x.dtype().isF64() ? 13 : 6,
+                                              [](int n) { return 2.0 / (2 * n + 3); });
+  return (magnitude(x) < 0.4).select(x * (s * s * series / (x + 2) - s + 1), log(x + 1));
 }
 
 static Scalar expm1(Scalar x) {

@@ -13,8 +13,22 @@ constexpr StringLiteral kTwoOverPi =
 constexpr unsigned kTwoOverPiBits = 1196;
 
 static Scalar nearest(Scalar x) { return x.apply<math::RoundEvenOp>(); }
-static Scalar fma(Scalar x, Scalar y, Scalar addend) { return x.apply<math::FmaOp>(y, addend); }
 static Scalar bitsOf(Scalar x) { return x.bitcast(torch::int64Dtype(x.dtype().getContext())); }
+
+/// The first 26 bits of `x`, and the rest.
+static std::pair<Scalar, Scalar> halves(Scalar x) {
+  Scalar high = (bitsOf(x) & bitsOf(x).like(-0x1p27)).bitcast(x.dtype());
+  return {high, x - high};
+}
+
+/// from - count * unit, without rounding where that nearly cancels and `count` has at most 52 bits.
+/// A fused multiply-add would do, but Vulkan and older CPUs do not promise one.
+static Scalar lessMultiple(Scalar from, Scalar count, Scalar unit) {
+  auto [countHigh, countLow] = halves(count);
+  auto [unitHigh, unitLow] = halves(unit);
+  return from - countHigh * unitHigh - countLow * unitHigh - countHigh * unitLow -
+         countLow * unitLow;
+}
 
 /// 2 ** n, for a whole n between -1022 and 1023.
 static Scalar powerOfTwo(Scalar n) {
@@ -77,25 +91,29 @@ static Scalar erf(Scalar x) {
 
 static Scalar modulo4(Scalar x) { return x - nearest(x * 0.25) * 4; }
 
-/// x * 2 / pi modulo 4, for huge x: each piece of 2 / pi gives an exact product in two parts.
+/// x * 2 / pi modulo 4, for huge x: each piece of 2 / pi times each half of x is exact.
 static Scalar quarterTurns(Scalar x, int exponentBits) {
   APInt digits(kTwoOverPiBits, kTwoOverPi, 16);
   // The scaling keeps the last pieces from underflowing.
-  Scalar scaled = x * 0x1p-200, sum = x.like(0);
-  for (int done = 52; done < exponentBits + 112; done += 52) {
-    auto bits = static_cast<double>(digits.extractBitsAsZExtValue(52, kTwoOverPiBits - done));
-    Scalar piece = x.like(std::ldexp(bits, 200 - done)), high = scaled * piece;
-    sum = modulo4(sum + modulo4(high) + modulo4(fma(scaled, piece, -high)));
+  auto [high, low] = halves((magnitude(x) < kInfinity).select(x * 0x1p-200, x.like(0)));
+  // In fixed point, since GPU drivers reorder sums of floats. The last shift drops whole turns.
+  Scalar sum = bitsOf(x).like(0);
+  for (int done = 26; done < exponentBits + 86; done += 26) {
+    auto bits = static_cast<double>(digits.extractBitsAsZExtValue(26, kTwoOverPiBits - done));
+    Scalar piece = x.like(std::ldexp(bits, 200 - done));
+    for (Scalar half : {high, low})
+      sum = sum + (modulo4(half * piece) * 0x1p60).to(sum.dtype());
   }
-  return sum;
+  return sum.apply<arith::ShLIOp>(sum.like(2)).to(x.dtype()) * 0x1p-62;
 }
 
 /// sin(x + quarters * pi / 2).
 static Scalar sine(Scalar x, double quarters, int exponentBits) {
   Scalar n = nearest(x * (2 / std::numbers::pi)), rest = x;
   for (double part : {0x1.921fb54442d18p+0, 0x1.1a62633145c07p-54, -0x1.f1976b7ed8fbcp-110})
-    rest = fma(n, x.like(-part), rest);
+    rest = lessMultiple(rest, n, x.like(part));
   Scalar isHuge = magnitude(x) > 0x1p40, turns = quarterTurns(x, exponentBits);
+  isHuge = isHuge & (magnitude(x) < kInfinity);
   rest = isHuge.select((turns - nearest(turns)) * (std::numbers::pi / 2), rest);
   Scalar quadrant = isHuge.select(nearest(turns), n) + quarters;
   quadrant = quadrant - (quadrant * 0.25).apply<math::FloorOp>() * 4;
@@ -116,7 +134,7 @@ static Scalar remainder(Scalar x, Scalar y) {
     Scalar excess = bitsOf(rest).apply<arith::ShRSIOp>(bitsOf(rest).like(52)) -
                     bitsOf(divisor).apply<arith::ShRSIOp>(bitsOf(rest).like(52)) - 50;
     Scalar multiple = (bitsOf(divisor) + max(excess, excess.like(0)) * 0x1p52).bitcast(x.dtype());
-    Scalar left = fma(-(rest / multiple).apply<math::FloorOp>(), multiple, rest);
+    Scalar left = lessMultiple(rest, (rest / multiple).apply<math::FloorOp>(), multiple);
     rest = (rest < divisor).select(rest, (left < 0).select(left + multiple, left));
   }
   return withSignOf(rest, x);

@@ -374,6 +374,22 @@ static View outputView(const Nest &nest, ArrayRef<int64_t> order) {
   return view;
 }
 
+/// If a row of a weight has become a column of `packed`, lookups of rows read it there.
+static void shareTable(const Nest &nest, const Schedule &s, Value packed) {
+  const View &view = nest.inputs[*nest.shared];
+  const Shape &table = view.buffer.shape;
+  if (!isWeight(view.buffer.value) || table.size() != 2 || !view.buffer.type.hasStaticShape() ||
+      !s.batches.is(1) || !s.columns.sameAs(table[0]) || nest.reductionLoops.size() != 1 ||
+      !view.strides[nest.vectorLoop].sameAs(table[1]) ||
+      !view.strides[nest.reductionLoops[0]].is(1) ||
+      !nest.extents[nest.reductionLoops[0]].sameAs(table[1]))
+    return;
+  lookUpInCopy(view.buffer.value, packed.getDefiningOp(), [&](auto &, const Shape &at) {
+    Size panel = max(at[0], 0) / s.panelWidth();
+    return Shape{0, panel, at[1], at[0] - min(panel * s.panelWidth(), s.columns - s.panelWidth())};
+  });
+}
+
 Value emitNest(ImplicitLocOpBuilder &b, Views &views, iree::Kernels &kernels, Nest nest,
                const CpuTarget &target) {
   SmallVector<int64_t> order = storageOrder(nest);
@@ -392,6 +408,7 @@ Value emitNest(ImplicitLocOpBuilder &b, Views &views, iree::Kernels &kernels, Ne
     packed = result.value =
         kernels.dispatch(b, "pack", s.batches * s.panels, shared, result,
                          [&](iree::KernelBody &body) { PackEmitter(body, nest, s).emit(); });
+    shareTable(nest, s, packed);
     shared = result;
   }
 

@@ -23,6 +23,39 @@ static Scalar roundToBFloat16(ImplicitLocOpBuilder &b, Scalar x) {
       .bitcast(b.getBF16Type());
 }
 
+static Scalar castThroughFloat32(ImplicitLocOpBuilder &b, Operation *op, Scalar x) {
+  Type to = op->getResult(0).getType(), wide = b.getF32Type();
+  auto cast = [&](Scalar value, Type type) {
+    if (value.dtype() == type)
+      return value;
+    OperationState state(b.getLoc(), op->getName(), Value(value), type);
+    return Scalar(b, b.OpBuilder::create(state)->getResult(0), type);
+  };
+  return to.isBF16() ? roundToBFloat16(b, cast(x, wide)) : cast(widenBFloat16(b, x), to);
+}
+
+/// Long division of the mantissas, eight bits a step. A GPU's own remainder is x - y * trunc(x /
+/// y).
+static Scalar exactRemainder(ImplicitLocOpBuilder &b, Scalar x, Scalar y) {
+  auto parts = [&](Scalar number) {
+    Scalar bits = magnitude(number).bitcast(b.getIntegerType(32, false));
+    Scalar exponent = max(bits.apply<arith::ShRUIOp>(bits.like(23)), bits.like(1));
+    return std::pair(bits - (exponent - 1) * 0x1p23, exponent);
+  };
+  auto [rest, high] = parts(x);
+  auto [divisor, low] = parts(y);
+  divisor = max(divisor, divisor.like(1));
+  Scalar bitsLeft = max(high, low) - low;
+  for (int step = 0; step < 32; ++step) {
+    Scalar shift = min(bitsLeft, low.like(8));
+    rest = rest.apply<arith::ShLIOp>(shift).apply<arith::RemUIOp>(divisor);
+    bitsLeft = bitsLeft - shift;
+  }
+  Scalar result = rest.to(x.dtype()) * 0x1p-23 * (low * 0x1p23).bitcast(x.dtype());
+  result = (magnitude(x) < magnitude(y)).select(x, withSignOf(result, x));
+  return ((magnitude(x) < kInfinity) & (magnitude(y) > 0)).select(result, x.like(kNaN));
+}
+
 /// The functions that need more than float32 to be exact, as well as float32 can do them.
 static Scalar withoutFloat64(Operation *op, Scalar x, Scalar y) {
   if (!isa<math::PowFOp>(op))
@@ -33,13 +66,12 @@ static Scalar withoutFloat64(Operation *op, Scalar x, Scalar y) {
 static Scalar expand(ImplicitLocOpBuilder &b, Operation *op, bool hasFloat64) {
   Type from = op->getOperand(0).getType(), to = op->getResult(0).getType();
   Scalar x(b, op->getOperand(0), from), y(b, op->getOperands().back(), from);
-  if (isa<arith::ExtFOp>(op) && from.isBF16() && to.isF32())
-    return widenBFloat16(b, x);
-  if (isa<arith::TruncFOp>(op) && from.isF32() && to.isBF16())
-    return roundToBFloat16(b, x);
+  if ((from.isBF16() || to.isBF16()) && isa<CastOpInterface>(op) && !isa<arith::BitcastOp>(op))
+    return castThroughFloat32(b, op, x);
+  if (from.isF32() && isa<arith::RemFOp>(op))
+    return exactRemainder(b, x, y);
   // IREE's own versions of these are fast, and as exact as eager's.
-  if (from.isF32() ? isa<math::ExpOp, math::LogOp, math::TanhOp, math::ErfOp, arith::RemFOp>(op)
-                   : !from.isF64())
+  if (from.isF32() ? isa<math::ExpOp, math::LogOp, math::TanhOp, math::ErfOp>(op) : !from.isF64())
     return {};
   if (!isa<math::MathDialect>(op->getDialect()) && !isa<arith::RemFOp>(op))
     return {};

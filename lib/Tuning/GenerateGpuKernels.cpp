@@ -71,6 +71,31 @@ static bool suitsTensorCores(linalg::LinalgOp op, ArrayRef<std::string> elements
   });
 }
 
+/// Mesa 22 gets the order of a constant and a widened int32 wrong. GPUs compare in halves anyway.
+static void compareInHalves(arith::CmpIOp op) {
+  using enum arith::CmpIPredicate;
+  arith::CmpIPredicate order = op.getPredicate();
+  if (!op.getLhs().getType().isInteger(64) || order == eq || order == ne)
+    return;
+  ImplicitLocOpBuilder b(op.getLoc(), op);
+  auto compare = [&](arith::CmpIPredicate predicate, int64_t shift) -> Value {
+    auto half = [&](Value whole) {
+      Value bits = arith::ShRUIOp::create(b, whole, arith::ConstantIntOp::create(b, shift, 64));
+      return arith::TruncIOp::create(b, b.getI32Type(), bits);
+    };
+    Value lhs = half(op.getLhs());
+    return arith::CmpIOp::create(b, predicate, lhs, half(op.getRhs()));
+  };
+  auto unsignedOrder = order == slt   ? ult
+                       : order == sle ? ule
+                       : order == sgt ? ugt
+                       : order == sge ? uge
+                                      : order;
+  Value isTied = compare(eq, 32), low = compare(unsignedOrder, 0);
+  op.replaceAllUsesWith(arith::SelectOp::create(b, isTied, low, compare(order, 32)).getResult());
+  op.erase();
+}
+
 namespace {
 
 struct GenerateGpuKernels : impl::GenerateGpuKernelsBase<GenerateGpuKernels> {
@@ -91,7 +116,7 @@ struct GenerateGpuKernels : impl::GenerateGpuKernelsBase<GenerateGpuKernels> {
         .Case([&](tensor::InsertSliceOp op) {
           return op.getSourceType().getRank() != op.getType().getRank()
                      ? Value()
-                     : emitInsert(context, op.getSource(), views.buffer(op.getDest()),
+                     : emitInsert(context, op.getSource(), emitCopy(context, op.getDest()),
                                   sizesOf(views, op.getMixedOffsets()),
                                   sizesOf(views, op.getMixedStrides()));
         })
@@ -129,6 +154,9 @@ struct GenerateGpuKernels : impl::GenerateGpuKernelsBase<GenerateGpuKernels> {
     ImplicitLocOpBuilder b(forward.getLoc(), &getContext());
     Views views(b);
     rewrite({b, views, kernels}, forward.front());
+    for (Operation &op : getOperation())
+      if (isVulkan && !isa<func::FuncOp>(op))
+        op.walk(compareInHalves);
   }
 };
 

@@ -13,6 +13,13 @@ static Operation *createOp(ImplicitLocOpBuilder &b, StringRef name, ValueRange o
 
 bool isDispatch(Operation *op) { return op->getName().getStringRef() == "flow.dispatch"; }
 
+void eraseDeadOps(Operation *root) {
+  root->walk<WalkOrder::PostOrder, ReverseIterator>([&](Operation *op) {
+    if (op != root && op->use_empty() && (isDispatch(op) || wouldOpBeTriviallyDead(op)))
+      op->erase();
+  });
+}
+
 static Attribute opaque(Builder &b, StringRef dialect, const Twine &text, Type type = {}) {
   return OpaqueAttr::get(b.getStringAttr(dialect), text.str(), type ? type : b.getNoneType());
 }
@@ -68,7 +75,7 @@ Value KernelBody::memory(Value tensor) {
       llvm::find_if(buffers, [&](const Buffer &known) { return known.value == tensor; });
   Size count = product(import(buffer->shape));
   Type element = buffer->type.getElementType();
-  // IREE packs several buffers into one. For SPIR-V it then moves their offsets into the indices.
+  // IREE packs several buffers into one, but SPIR-V has no memrefs with offsets.
   MemRefLayoutAttrInterface layout;
   if (device != Device::Vulkan)
     layout = StridedLayoutAttr::get(context, ShapedType::kDynamic, 1);
@@ -194,8 +201,15 @@ Value Kernels::dispatch(ImplicitLocOpBuilder &b, StringRef name, const Size &ite
   emit(body);
   body.setInsertionPointToEnd(body.block);
   func::ReturnOp::create(body);
+  // A kernel that needs no dynamic size can run ahead, if it reads only weights.
+  eraseDeadOps(function);
+  for (Value number : body.hostNumbers) {
+    if (body.block->getArgument(arguments.size()).use_empty())
+      body.block->eraseArgument(arguments.size());
+    else
+      arguments.push_back(number);
+  }
   function.setType(b.getFunctionType(body.block->getArgumentTypes(), {}));
-  llvm::append_range(arguments, body.hostNumbers);
   int64_t updated = result.value ? std::ssize(arguments) : -1;
   if (result.value) {
     arguments.push_back(result.value);

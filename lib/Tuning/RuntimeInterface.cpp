@@ -129,9 +129,7 @@ static void applyConvention(func::FuncOp function, ArrayRef<unsigned> unsized) {
                               {"output_types", std::move(types)},
                               {"checks", llvm::json::Array(gatherStatus(function))}};
   hasBuffer.resize(results->getNumOperands(), true);
-  for (Operation &op : llvm::make_early_inc_range(llvm::reverse(body)))
-    if (op.use_empty() && (iree::isDispatch(&op) || wouldOpBeTriviallyDead(&op)))
-      op.erase();
+  iree::eraseDeadOps(function);
   checkSizesFirst(body);
   convertArguments(function, manifest);
 

@@ -31,6 +31,23 @@ Value readView(iree::KernelBody &b, const View &view, ArrayRef<Size> indices) {
   return b.load(b.memory(view.buffer.value), position, view.buffer.type.getElementType());
 }
 
+iree::Buffer emitCopy(const KernelContext &context, Value tensor) {
+  iree::Buffer source = context.views.buffer(tensor), copy{{}, source.type, source.shape};
+  int64_t perItem = context.kernels.device == iree::Device::Cpu ? 1 << 14 : 1;
+  Size count = product(source.shape);
+  auto emit = [&](iree::KernelBody &b) {
+    Size first = b.item() * perItem, end = min(first + perItem, b.import(count));
+    auto loop =
+        scf::ForOp::create(b, first.materialize(b), end.materialize(b), Size(1).materialize(b));
+    b.setInsertionPointToStart(loop.getBody());
+    Size at(b, loop.getInductionVar());
+    b.store(b.load(b.memory(tensor), at, source.type.getElementType()), b.memory({}), at);
+  };
+  copy.value =
+      context.kernels.dispatch(context.b, "copy", ceilDiv(count, perItem), source, copy, emit);
+  return copy;
+}
+
 Value ScalarCode::lookup(iree::KernelBody &b, Value value, const IRMapping &values) const {
   return isOutside(value, *region) ? b.importNumber(value) : values.lookup(value);
 }

@@ -10,7 +10,9 @@ constexpr int64_t kSmallestItem = 1 << 16;
 constexpr int64_t kItemsPerThread = 16;
 
 /// A stand-in for a dynamic size, to choose between schedules.
-static int64_t estimate(const Size &size, int64_t typical = 120) {
+constexpr int64_t kTypicalSize = 120;
+
+static int64_t estimate(const Size &size, int64_t typical = kTypicalSize) {
   return size.isStatic() ? size.staticValue() : typical;
 }
 
@@ -58,8 +60,9 @@ void simplifyLoops(Nest &nest, View &output) {
   });
 }
 
-static void chooseTile(Schedule &s, const CpuTarget &target) {
-  int64_t rows = estimate(s.rows), columns = estimate(s.columns, 8 * target.lanes);
+/// `width` fixes the number of vectors, unless it is 0.
+static void chooseTile(Schedule &s, const CpuTarget &target, int64_t rows, int64_t width = 0) {
+  int64_t columns = estimate(s.columns, 8 * target.lanes);
   s.lanes = std::min(target.lanes, columns);
   double best = std::numeric_limits<double>::infinity();
   for (int64_t vectors = 1; vectors <= 8 && vectors * s.lanes <= columns; ++vectors) {
@@ -73,7 +76,7 @@ static void chooseTile(Schedule &s, const CpuTarget &target) {
           std::max({static_cast<double>(height * vectors) / 2, loads / 2, 4.0}) + loads / 16;
       double cost = cycles * static_cast<double>(llvm::divideCeil(rows, height) *
                                                  llvm::divideCeil(columns, vectors * s.lanes));
-      if (cost < best)
+      if (cost < best && (width == 0 || vectors == width))
         std::tie(best, s.tileRows, s.vectors) = std::tuple(cost, height, vectors);
     }
   }
@@ -90,7 +93,7 @@ static int64_t evenGroups(const Size &count, int64_t limit) {
 
 static void chooseItems(Schedule &s, const Nest &nest, const CpuTarget &target) {
   int64_t depth = estimate(nest.iterations(nest.reductionLoops));
-  int64_t panels = estimate(s.panels, 8), tiles = estimate(s.tiles, 120 / s.tileRows);
+  int64_t panels = estimate(s.panels, 8), tiles = estimate(s.tiles, kTypicalSize / s.tileRows);
   int64_t tileWork = s.tileRows * s.panelWidth() * (depth + 8);
   int64_t perItem =
       std::max(estimate(s.batches, 8) * panels * tiles / (kItemsPerThread * target.threads),
@@ -123,7 +126,11 @@ Schedule chooseSchedule(const Nest &nest, const CpuTarget &target) {
   s.rows = nest.iterations(s.rowLoops);
   s.columns = nest.extents[nest.vectorLoop];
   s.packs = needsPacking(nest);
-  chooseTile(s, target);
+  // Weights are packed alike for any number of rows, so that a model's programs can share them.
+  bool packsWeight = s.packs && isWeight(nest.inputs[*nest.shared].buffer.value);
+  if (packsWeight)
+    chooseTile(s, target, kTypicalSize);
+  chooseTile(s, target, estimate(s.rows), packsWeight ? s.vectors : 0);
   s.panels = ceilDiv(s.columns, s.panelWidth());
   s.tiles = ceilDiv(s.rows, s.tileRows);
   chooseItems(s, nest, target);

@@ -89,7 +89,7 @@ Value emitUpdateLoop(const KernelContext &context, scf::ForOp loop) {
     extents[kind].push_back(views.size(each.getUpperBound()));
   }
 
-  iree::Buffer target = views.buffer(loop.getInitArgs()[0]);
+  iree::Buffer target = emitCopy(context, loop.getInitArgs()[0]);
   auto run = [&](Value tensor, const Size &first, const Size &end) {
     auto emit = [&](iree::KernelBody &body) {
       auto steps =

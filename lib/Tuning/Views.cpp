@@ -16,6 +16,27 @@ bool isCopy(Operation *op) {
          copy.getBlock()->getTerminator()->getOperand(0) == copy.getBlock()->getArgument(0);
 }
 
+void lookUpInCopy(Value weight, Operation *copy,
+                  function_ref<Shape(ImplicitLocOpBuilder &, const Shape &at)> place) {
+  Block *body = weight.getParentBlock();
+  for (Operation *user : llvm::to_vector(weight.getUsers())) {
+    auto read = dyn_cast<tensor::ExtractOp>(user);
+    if (!read)
+      continue;
+    // Its other operands are constants and empty tensors.
+    copy->moveBefore(body, body->begin());
+    for (Value operand : copy->getOperands())
+      if (Operation *producer = operand.getDefiningOp())
+        producer->moveBefore(copy);
+    ImplicitLocOpBuilder b(read.getLoc(), read);
+    Shape at = llvm::map_to_vector<4>(read.getIndices(), [&](Value x) { return Size(b, x); });
+    SmallVector<Value> operands{copy->getResult(0)};
+    for (const Size &index : place(b, at))
+      operands.push_back(index.materialize(b));
+    read->setOperands(operands);
+  }
+}
+
 bool continues(const Size &outer, const Size &inner, const Size &extent) {
   if (outer.is(0) || inner.is(0))
     return outer.is(0) && inner.is(0);

@@ -169,7 +169,7 @@ def test_what_cannot_be_guarded_is_refused():
         torch_kiln.compile(lambda report: report.loss, (Report(torch.ones(1), 1),))
     with pytest.raises(ArgumentError, match="must be a module or a function"):
         torch_kiln.compile("resnet50")
-    with pytest.raises(ArgumentError, match="no backend 'tpu'"):
+    with pytest.raises(ArgumentError, match="unknown backend 'tpu'"):
         torch_kiln.compile(torch.relu, backend="tpu")
 
 

@@ -36,6 +36,8 @@ Value readParameter(ImplicitLocOpBuilder &b, StringRef name, RankedTensorType ty
 
 /// A call of a kernel. It has no side effects.
 bool isDispatch(Operation *op);
+/// Unlike MLIR's passes, this knows that of dispatches.
+void eraseDeadOps(Operation *root);
 
 /// A tensor with its sizes. A result has no value, or the one that the kernel updates.
 struct Buffer {

@@ -35,6 +35,9 @@ private:
 
 Value readView(iree::KernelBody &b, const View &view, ArrayRef<Size> indices);
 
+/// A copy for a kernel to update. Left to itself, IREE would update the caller's own array.
+iree::Buffer emitCopy(const KernelContext &context, Value tensor);
+
 /// For a loop that updates a tensor element by element, such as a scatter. IREE would run that on
 /// the host, and wait for the device at each step.
 Value emitUpdateLoop(const KernelContext &context, scf::ForOp loop);

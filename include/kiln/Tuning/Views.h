@@ -14,6 +14,11 @@ bool isWeight(Value value);
 /// Whether `op` only rearranges or broadcasts the elements of its one input.
 bool isCopy(Operation *op);
 
+/// Makes lookups in the table `weight` read the result of `copy`, which holds its element `at` at
+/// `place(at)`. Tied embeddings are then stored once.
+void lookUpInCopy(Value weight, Operation *copy,
+                  function_ref<Shape(ImplicitLocOpBuilder &, const Shape &at)> place);
+
 /// The element at index i is buffer[offset + sum of i[d] * strides[d]].
 struct View {
   iree::Buffer buffer;

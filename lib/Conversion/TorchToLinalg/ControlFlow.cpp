@@ -42,26 +42,28 @@ static Lowered branch(Builder &b, Operation *op) {
   return replaceWith(result.getResults());
 }
 
-// The scf.while carries the iteration, the condition, and then the loop's own values.
+// The scf.while carries the iteration, the loop's own values, and the condition. That comes last
+// because it is not passed on to the body, and IREE pairs the two regions' arguments by position.
 static Lowered loop(Builder &b, Operation *op) {
   SmallVector<Value> state = builtinValues(b, op->getOperands());
   Value limit = std::exchange(state[0], b.scalar(0));
+  std::rotate(state.begin() + 1, state.begin() + 2, state.end());
   TypeRange types = ValueRange(state).getTypes();
   SmallVector<Location> locations(state.size(), b.getLoc());
   auto result = scf::WhileOp::create(b, types, state);
 
   Block *test = b.createBlock(&result.getBefore(), {}, types, locations);
   Value hasRoom = arith::CmpIOp::create(b, arith::CmpIPredicate::slt, test->getArgument(0), limit);
-  scf::ConditionOp::create(b, arith::AndIOp::create(b, hasRoom, test->getArgument(1)),
+  scf::ConditionOp::create(b, arith::AndIOp::create(b, hasRoom, test->getArguments().back()),
                            test->getArguments());
 
   Block *body = b.createBlock(&result.getAfter(), {}, types, locations);
-  SmallVector<Value> arguments(body->getArguments());
-  arguments.erase(arguments.begin() + 1);
+  ValueRange arguments = body->getArguments().drop_back();
   SmallVector<Value> next = moveBody(b, op->getRegion(0).front(), *body, arguments);
+  std::rotate(next.begin(), next.begin() + 1, next.end());
   next.insert(next.begin(), arith::AddIOp::create(b, arguments[0], b.scalar(1)));
   scf::YieldOp::create(b, next);
-  return replaceWith(result.getResults().drop_front(2));
+  return replaceWith(result.getResults().drop_front().drop_back());
 }
 
 template <Lowered (*rule)(Builder &, Operation *)>

@@ -189,7 +189,8 @@ def _vulkan(name: str | None) -> Toolchain:
         gpu = dataclasses.replace(gpu, features=gpu.features - {"cooperative_matrix"})
     return _gpu(
         Target("vulkan", gpu.name, tuple(sorted(gpu.features))),
-        (f"--iree-hal-target-device={_vulkan_attribute(gpu)}",),
+        # Each tensor is then bound by itself, since a shader of ours cannot start within a binding.
+        (f"--iree-hal-target-device={_vulkan_attribute(gpu)}", "--iree-scheduling-optimize-bindings=false"),
         vulkan=["true"],
         lacks=[dtype for dtype, needed in _VULKAN_DTYPES.items() if not needed <= gpu.features],
         tensor_cores=["f16"] if "cooperative_matrix" in gpu.features else [],

@@ -10,7 +10,7 @@ from .. import _native
 from .._backend import cache
 from .._backend.targets import toolchain_for
 from .._runtime import hardware
-from .._runtime.devices import instance, open_device
+from .._runtime.devices import open_device
 from ..errors import KilnError
 
 _PACKAGES = "torch-kiln torch torch-mlir iree-base-compiler iree-base-runtime numpy tosa-tools".split()
@@ -28,7 +28,6 @@ def _kiln_opt() -> str:
 
 
 def _cpu() -> str:
-    instance()
     open_device("cpu", 0)
     return f"{toolchain_for('cpu').target.name}, {len(hardware.allowed_cores())} cores"
 

@@ -1,10 +1,14 @@
 """IREE's devices, and how arrays reach them."""
 
+import contextlib
 import ctypes
 import functools
+import os
 import sys
 import threading
+import time
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 import iree.runtime as iree
@@ -26,6 +30,9 @@ _ELEMENT_TYPES = {
     }.items()
 }
 _OPENING = threading.Lock()
+_THREADS = "/proc/self/task"
+# The vendor of Mesa's software device.
+_LAVAPIPE = 0x10005
 
 
 def _kept_forever(owner: Any) -> Any:
@@ -110,8 +117,18 @@ class _Cuda(Device):
             sys.modules["torch"].cuda.current_stream(place).synchronize()
 
 
+def _calm_spinning(threads: Iterable[str]) -> None:
+    """Two of IREE's threads wait for lavapipe by spinning, for good. They get only idle time."""
+    time.sleep(0.05)
+    for thread in threads:
+        with contextlib.suppress(OSError):
+            if "State:\tR" in Path(_THREADS, thread, "status").read_text():
+                os.sched_setscheduler(int(thread), os.SCHED_IDLE, os.sched_param(0))
+
+
 @functools.cache
 def _open(backend: str, ordinal: int) -> Device:
+    instance()
     if backend == "cpu":
         iree.flags.parse_flags(
             f"--task_worker_spin_us={_SPIN_MICROSECONDS}",
@@ -120,7 +137,11 @@ def _open(backend: str, ordinal: int) -> Device:
         return _Cpu(_kept_forever(iree.get_driver("local-task")).create_default_device())
     driver = _kept_forever(iree.get_driver(backend))
     if backend == "vulkan":
-        return Device(driver.create_device(vulkan_gpus()[0].iree_id))
+        gpu, threads = vulkan_gpus()[0], set(os.listdir(_THREADS))
+        device = Device(driver.create_device(gpu.iree_id))
+        if gpu.vendor == _LAVAPIPE:
+            _calm_spinning(set(os.listdir(_THREADS)) - threads)
+        return device
     return _Cuda(driver.create_device(driver.query_available_devices()[ordinal]))
 
 

@@ -1,0 +1,28 @@
+"""Checks CUDA code without a GPU."""
+
+import re
+import shutil
+import subprocess
+import tempfile
+
+from torch_kiln import Executable
+
+# CUDA 13 no longer assembles for older GPUs, and PTX is valid for every later one.
+_OLDEST_ASSEMBLED = 75
+
+
+def ptx_of(compiled: Executable) -> list[str]:
+    binary = bytes(compiled._main_program().code.binary)
+    return [text.decode() for text in re.findall(rb"\.version \d+\.\d+\s+\.target sm_[^\0]*", binary)]
+
+
+def assemble(compiled: Executable) -> str:
+    """Returns the PTX, which must pass ptxas if that is installed."""
+    modules = ptx_of(compiled)
+    for text in modules if shutil.which("ptxas") else []:
+        capability = max(int(re.search(r"\.target sm_(\d+)", text)[1]), _OLDEST_ASSEMBLED)
+        with tempfile.TemporaryDirectory() as folder:
+            command = ["ptxas", f"-arch=sm_{capability}", "-O0", "-o", f"{folder}/out.cubin", "-"]
+            done = subprocess.run(command, input=text, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+    return "\n".join(modules)

@@ -1,0 +1,64 @@
+"""Whole models on GPUs. Without one, Vulkan runs on lavapipe, and CUDA code is only assembled."""
+
+import pytest
+import torch
+
+import torch_kiln
+
+from .framework import assert_matches, randomized
+from .ptx import assemble
+from .test_models import SLOW, TEXT_SIZES, assert_close, load, slow, small_cnn, small_decoder
+from .workloads import WORKLOADS, GroupQuantisedConv
+
+GPUS = ["vulkan", pytest.param("cuda", marks=pytest.mark.cuda)]
+
+
+def small(batch):
+    """For lavapipe, which is slow."""
+    return batch[..., :64, :64] if batch.is_floating_point() else batch[:, :16]
+
+
+@pytest.mark.parametrize("name", ["resnet50", "minilm", "distilgpt2", *slow(["mobilenet_v2", "deberta"])])
+def test_model_on_vulkan(name):
+    model, draw = load(name)
+    assert_close(torch_kiln.compile(model, (small(draw()),), backend="vulkan"), model, small(draw()))
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("name", WORKLOADS)
+def test_model_on_cuda(name):
+    model, draw = load(name)
+    assert_close(torch_kiln.compile(model, (draw(),), backend="cuda"), model, draw())
+
+
+@pytest.mark.parametrize("name", WORKLOADS)
+def test_model_compiles_for_cuda(name):
+    model, draw = load(name)
+    assert ".entry" in assemble(torch_kiln.compile(model, (draw(),), backend="cuda", target="sm_80"))
+
+
+@pytest.mark.parametrize("backend", [*GPUS, "reference"])
+def test_dynamic_decoder(backend):
+    model, example = small_decoder()
+    compiled = torch_kiln.compile(randomized(model), (example,), backend=backend, dynamic_shapes=TEXT_SIZES)
+    for shape in ((3, 14), (2, 33)):
+        assert_close(compiled, model, torch.randint(50, shape))
+
+
+@pytest.mark.parametrize("backend", GPUS)
+@pytest.mark.parametrize("build", [small_cnn, pytest.param(small_decoder, marks=SLOW)])
+def test_through_tosa(build, backend):
+    model, batch = build()
+    assert_close(torch_kiln.compile(randomized(model), backend=backend, output_type="tosa"), model, batch)
+
+
+def test_decoder_on_a_device_with_only_32_bit_types():
+    model, batch = small_decoder()
+    assert_close(torch_kiln.compile(randomized(model), backend="vulkan", target="baseline"), model, batch)
+
+
+@pytest.mark.parametrize("backend", [*GPUS, "cpu", "reference"])
+def test_group_quantised_convolution(backend):
+    torch.manual_seed(0)
+    model, (example, batch) = GroupQuantisedConv(32, 2), torch.randn(2, 2, 32, 5, 5).half()
+    assert_matches(torch_kiln.compile(model, (example,), backend=backend)(batch), model(batch))
