@@ -1,10 +1,12 @@
 """Every case on every target. Under pytest-xdist, a crash fails only the case that caused it."""
 
 import dataclasses
+import re
 import zlib
 
 import pytest
 
+from torch_kiln import LoweringError
 from torch_kiln._backend.targets import CPUS
 
 from . import cases  # noqa: F401
@@ -29,7 +31,13 @@ def _parameter(case, target):
     ("case", "target"), [_parameter(case, target) for case in CASES.values() for target in TARGETS]
 )
 def test_op(case, target):
-    run_case(case, target)
+    try:
+        run_case(case, target)
+    except LoweringError as error:
+        # The documented rule for dtypes that a device lacks.
+        if target == "vulkan_baseline" and (lacking := re.search(r"- (.*) for this target", str(error))):
+            pytest.xfail(f"the device has no {lacking[1]}")
+        raise
 
 
 @pytest.mark.parametrize(

@@ -107,3 +107,4 @@ module_case(
     "transformer_layer", lambda: nn.TransformerEncoderLayer(32, 2, 48, batch_first=True), floats(2, 5, 32)
 )
 module_case("lstm_cell", lambda: nn.LSTMCell(5, 6), floats(3, 5))
+case("matmul_twice_from_equal_zeros", lambda x, y: (x @ y) @ y, floats(1, 3, 16, 16), floats(1, 3, 16, 16))

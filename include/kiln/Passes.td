@@ -119,6 +119,15 @@ def NarrowContractions : Pass<"kiln-narrow-contractions", "mlir::func::FuncOp"> 
   let summary = "Let contractions read 16-bit floats themselves, as tensor cores need";
 }
 
+def TileForTensorCores : Pass<"kiln-tile-for-tensor-cores", "mlir::func::FuncOp"> {
+  let summary = "Give contractions of 16-bit floats the form that IREE compiles for tensor cores";
+  let options = [
+    ListOption<"elements", "elements", "std::string", "Those that the tensor cores take, like f16">,
+    Option<"allowsDynamic", "dynamic", "bool", "true", "Also where sizes other than the depth are dynamic">
+  ];
+  let dependentDialects = linalgDialects;
+}
+
 def RefuseMissingTypes : Pass<"kiln-refuse-missing-types", "mlir::ModuleOp"> {
   let summary = "Report each op of @forward that a device could compute only in a narrower type";
   let options = [ListOption<"lacks", "lacks", "std::string", "Dtypes, like float64">];
@@ -128,7 +137,7 @@ def GenerateGpuKernels : Pass<"kiln-generate-gpu-kernels", "mlir::ModuleOp"> {
   let summary = "Replace the tensor ops of @forward with GPU kernels";
   let options = [
     Option<"isVulkan", "vulkan", "bool", "false", "For Vulkan instead of CUDA">,
-    ListOption<"tensorCores", "tensor-cores", "std::string", "Elements, like f16, whose matmuls IREE compiles">
+    Option<"wideBools", "wide-bools", "bool", "false", "Store bools as i32, for a device without bytes">
   ];
   let dependentDialects = !listconcat(linalgDialects, [
     "kiln::iree::CodegenDialect", "kiln::iree::FlowDialect", "kiln::iree::GpuDialect",

@@ -142,6 +142,8 @@ static void buildGpuPipeline(OpPassManager &pm, const GpuOptions &options) {
   SmallVector<std::string> lacks = llvm::to_vector(options.lacks);
   (options.fromTosa ? addTosaToLinalg : addLinalgToRun)(pm);
   pm.addNestedPass<func::FuncOp>(createNarrowContractions());
+  pm.addNestedPass<func::FuncOp>(
+      createTileForTensorCores({llvm::to_vector(options.tensorCores), !options.isVulkan}));
   addCleanup(pm);
   pm.addPass(createHoistWeightWork({.shareTables = true}));
   pm.addPass(createRefuseMissingTypes({lacks}));
@@ -149,7 +151,7 @@ static void buildGpuPipeline(OpPassManager &pm, const GpuOptions &options) {
   pm.addNestedPass<func::FuncOp>(createExpandMath(
       {!llvm::is_contained(lacks, "float64") && !llvm::is_contained(lacks, "int64")}));
   addCleanup(pm);
-  pm.addPass(createGenerateGpuKernels({options.isVulkan, llvm::to_vector(options.tensorCores)}));
+  pm.addPass(createGenerateGpuKernels({options.isVulkan, llvm::is_contained(lacks, "int8")}));
   addCleanup(pm);
 }
 

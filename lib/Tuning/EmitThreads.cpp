@@ -41,22 +41,14 @@ public:
 private:
   bool findLoops() {
     AffineMap written = op.getIndexingMapsArray().back();
-    if (op->getNumResults() != 1 || !written.isProjectedPermutation(/*allowZeroInResults=*/true))
+    std::optional<Shape> found = context.views.loopExtents(op);
+    if (!found || op->getNumResults() != 1 ||
+        !written.isProjectedPermutation(/*allowZeroInResults=*/true))
       return false;
-    for (int64_t loop : llvm::seq<int64_t>(op.getNumLoops())) {
-      Value operand;
-      unsigned dim = 0;
-      SmallVector<std::pair<Value, unsigned>> places;
-      op.mapIterationSpaceDimToAllOperandDims(loop, places);
-      for (auto [tensor, at] : places)
-        if (!operand || !cast<ShapedType>(tensor.getType()).isDynamicDim(at))
-          std::tie(operand, dim) = {tensor, at};
-      if (!operand)
-        return false;
-      extents.push_back(context.views.shape(operand)[dim]);
+    extents = *found;
+    for (int64_t loop : llvm::seq(std::ssize(extents)))
       if (!written.isFunctionOfDim(loop))
         inner.push_back(loop);
-    }
     for (AffineExpr expression : written.getResults())
       if (auto loop = dyn_cast<AffineDimExpr>(expression))
         outer.push_back(loop.getPosition());
@@ -193,6 +185,35 @@ private:
     return points;
   }
 
+  /// IREE emulates int64 for a Vulkan device without it, but not across the steps of a loop.
+  bool carriesHalves() {
+    return context.kernels.device == iree::Device::Vulkan &&
+           getElementTypeOrSelf(op->getResult(0)).isInteger(64);
+  }
+
+  scf::ValueVector carry(iree::KernelBody &b, ValueRange totals) {
+    if (!carriesHalves())
+      return totals;
+    scf::ValueVector halves;
+    for (Value total : totals)
+      for (int64_t shift : {0, 32})
+        halves.push_back(halfOf(b, total, shift));
+    return halves;
+  }
+
+  scf::ValueVector carriedTotals(iree::KernelBody &b, ValueRange carried) {
+    if (!carriesHalves())
+      return carried;
+    scf::ValueVector totals;
+    for (size_t at = 0; at < carried.size(); at += 2) {
+      Value low = arith::ExtUIOp::create(b, b.getI64Type(), carried[at]);
+      Value high = arith::ExtUIOp::create(b, b.getI64Type(), carried[at + 1]);
+      high = arith::ShLIOp::create(b, high, arith::ConstantIntOp::create(b, 32, 64));
+      totals.push_back(arith::OrIOp::create(b, high, low));
+    }
+    return totals;
+  }
+
   void emitThread(iree::KernelBody &b, const Shape &threads) {
     Shape place = b.unflatten(b.item(), threads), bounds = b.import(extentsOf(inner));
     SmallVector<Shape> points = tilePoints(b, place, threads);
@@ -208,22 +229,22 @@ private:
     scf::LoopNest loops = scf::buildLoopNest(
         b, b.getLoc(), values(neutral ? Shape{place.back()} : Shape(inner.size(), 0)),
         values(neutral ? Shape{product(bounds)} : bounds),
-        values(neutral ? Shape{threads.back()} : Shape(inner.size(), 1)), totals,
+        values(neutral ? Shape{threads.back()} : Shape(inner.size(), 1)), carry(b, totals),
         [&](OpBuilder &, Location, ValueRange variables, ValueRange carried) {
           auto step = llvm::map_to_vector<4>(variables, [&](Value x) { return Size(b, x); });
           if (neutral)
             step = b.unflatten(step[0], bounds);
           scf::ValueVector next;
-          for (auto [point, total] : llvm::zip(points, carried)) {
+          for (auto [point, total] : llvm::zip(points, carriedTotals(b, carried))) {
             Shape at = point;
             for (auto [loop, index] : llvm::zip(inner, step))
               at[loop] = index;
             next.push_back(evaluate(b, at, total));
           }
-          return next;
+          return carry(b, next);
         });
 
-    for (auto [point, total] : llvm::zip(points, loops.results)) {
+    for (auto [point, total] : llvm::zip(points, carriedTotals(b, loops.results))) {
       Size position = 0;
       for (int64_t loop : outer)
         position = position * b.import(extents[loop]) + point[loop];

@@ -1,5 +1,8 @@
 #include "kiln/Math.h"
 #include "kiln/Passes.h"
+#include "kiln/Tuning/Views.h"
+
+#include <cmath>
 
 namespace kiln {
 #define GEN_PASS_DEF_EXPANDMATH
@@ -56,8 +59,49 @@ static Scalar exactRemainder(ImplicitLocOpBuilder &b, Scalar x, Scalar y) {
   return ((magnitude(x) < kInfinity) & (magnitude(y) > 0)).select(result, x.like(kNaN));
 }
 
+/// sin(x + quarters * pi / 2), with the angle reduced in fixed point. Vulkan's own sine is good
+/// only to 2 ** -11, and only within one turn.
+static Scalar float32Sine(ImplicitLocOpBuilder &b, Scalar x, int quarters) {
+  Type word = b.getIntegerType(64, false);
+  auto constant = [&](uint64_t bits) {
+    return Scalar(b, arith::ConstantIntOp::create(b, static_cast<int64_t>(bits), 64), word);
+  };
+  Scalar bits = magnitude(x).bitcast(b.getIntegerType(32, false));
+  // The 64 bits of 2 / pi that end at this place make the product count in 2 ** -62 quarter turns.
+  Scalar place = max(bits.apply<arith::ShRUIOp>(bits.like(23)), bits.like(88)) - 88;
+  std::array digits{constant(0), constant(0xa2f9836e4e441529), constant(0xfc2757d1f534ddc0),
+                    constant(0xdb6295993c439041)};
+  auto digitsAt = [&](size_t next) {
+    return (place < 64)
+        .select(digits[next], (place < 128).select(digits[next + 1], digits[next + 2]));
+  };
+  Scalar shift = (place & place.like(63)).to(word);
+  Scalar window = digitsAt(0).apply<arith::ShLIOp>(shift) |
+                  digitsAt(1).apply<arith::ShRUIOp>(constant(1)).apply<arith::ShRUIOp>(-shift + 63);
+  Scalar turns = ((bits & bits.like(0x7fffff)) + 0x800000).to(word) * window;
+
+  Type half = b.getIntegerType(32, true);
+  Scalar quadrant = (turns + 0x1p61).apply<arith::ShRUIOp>(constant(62)).to(half) + quarters;
+  auto piece = [&](uint64_t first) {
+    return turns.apply<arith::ShRUIOp>(constant(first)).to(half);
+  };
+  Scalar rest =
+      piece(30).to(x.dtype()) + (piece(14) & quadrant.like(0xffff)).to(x.dtype()) * 0x1p-16;
+  rest = (magnitude(x) < 0.78).select(magnitude(x), rest * (std::numbers::pi * 0x1p-33));
+  auto series = [&](int first) {
+    return polynomial(rest * rest, 6,
+                      [&](int k) { return (k % 2 ? -1 : 1) / std::tgamma(2 * k + first + 1); });
+  };
+  Scalar result = (quadrant & quadrant.like(1)).toBool().select(series(0), rest * series(1));
+  result = (quadrant & quadrant.like(2)).toBool().select(-result, result);
+  result = quarters == 0 ? result * withSignOf(x.like(1), x) : result;
+  return (magnitude(x) < kInfinity).select(result, x.like(kNaN));
+}
+
 /// The functions that need more than float32 to be exact, as well as float32 can do them.
-static Scalar withoutFloat64(Operation *op, Scalar x, Scalar y) {
+static Scalar withoutFloat64(ImplicitLocOpBuilder &b, Operation *op, Scalar x, Scalar y) {
+  if (isa<math::SinOp, math::CosOp>(op))
+    return float32Sine(b, x, isa<math::CosOp>(op));
   if (!isa<math::PowFOp>(op))
     return {};
   return signedPower(x, y, (y * magnitude(x).apply<math::LogOp>()).apply<math::ExpOp>());
@@ -78,7 +122,7 @@ static Scalar expand(ImplicitLocOpBuilder &b, Operation *op, bool hasFloat64) {
   if (Scalar derived = deriveMath(op, x, y); derived.isPresent())
     return derived;
   if (!hasFloat64 && from.isF32())
-    return withoutFloat64(op, x, y);
+    return withoutFloat64(b, op, x, y);
   Scalar wide =
       float64Math(op, x.to(b.getF64Type()), y.to(b.getF64Type()), from.isF32() ? 128 : 1024);
   return wide.isPresent() ? wide.to(from) : wide;
@@ -93,7 +137,8 @@ struct ExpandMath : impl::ExpandMathBase<ExpandMath> {
     // Derived functions use the base ones, which the second sweep expands.
     for (int sweep = 0; sweep < 2; ++sweep) {
       getOperation().walk([&](Operation *op) {
-        if (!op->hasTrait<OpTrait::Elementwise>() || op->getNumResults() != 1)
+        if (!op->hasTrait<OpTrait::Elementwise>() || op->getNumResults() != 1 ||
+            op->getParentOp()->hasAttr(kTensorCoresAttribute))
           return;
         ImplicitLocOpBuilder b(op->getLoc(), op);
         if (Scalar expanded = expand(b, op, hasFloat64); expanded.isPresent()) {

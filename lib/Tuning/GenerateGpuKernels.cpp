@@ -50,25 +50,54 @@ static Value emitPad(const KernelContext &context, tensor::PadOp pad) {
   if (!element || (pad.getRegion().isAncestor(element.getParentRegion()) &&
                    !matchPattern(element, m_Constant())))
     return {};
-  iree::Buffer result = newBuffer(context.views, pad);
-  result.value = context.kernels.dispatch(
-      context.b, "fill", product(result.shape), {}, result, [&](iree::KernelBody &body) {
-        body.store(body.importNumber(element), body.memory({}), body.item());
-      });
-  return emitInsert(context, pad.getSource(), result, sizesOf(context.views, pad.getMixedLowPad()));
+  auto [b, views, kernels] = context;
+  iree::Buffer result = newBuffer(views, pad);
+  View source = views.of(pad.getSource());
+  Shape shape = views.shape(pad.getSource()), before = sizesOf(views, pad.getMixedLowPad());
+  auto emit = [&](iree::KernelBody &body) {
+    Shape at = body.unflatten(body.item(), body.import(result.shape));
+    Value isInside = arith::ConstantIntOp::create(body, 1, 1);
+    for (auto [index, first, size] : llvm::zip(at, body.import(before), body.import(shape))) {
+      index = index - first;
+      Value fits = arith::CmpIOp::create(body, arith::CmpIPredicate::ult, index.materialize(body),
+                                         size.materialize(body));
+      isInside = arith::AndIOp::create(body, isInside, fits);
+    }
+    auto finish = [&](Value value) {
+      body.store(value, body.memory({}), body.item());
+      scf::YieldOp::create(body);
+    };
+    scf::IfOp::create(
+        body, isInside, [&](OpBuilder &, Location) { finish(readView(body, source, at)); },
+        [&](OpBuilder &, Location) { finish(body.importNumber(element)); });
+  };
+  return kernels.dispatch(b, "pad", product(result.shape), source.buffer, result, emit);
 }
 
-/// A matmul of 16-bit floats whose sizes are multiples of a tensor core's tile.
-static bool suitsTensorCores(linalg::LinalgOp op, ArrayRef<std::string> elements) {
-  if (!linalg::isaContractionOpInterface(op) || op.hasDynamicShape() ||
-      !llvm::is_contained(elements,
-                          llvm::formatv("{0}", getElementTypeOrSelf(op->getOperand(0))).str()))
-    return false;
-  linalg::ContractionDimensions dims = *linalg::inferContractionDims(op);
-  SmallVector<int64_t> extents = op.getStaticLoopRanges();
-  return llvm::all_of(std::array{dims.m, dims.n, dims.k}, [&](ArrayRef<unsigned> loops) {
-    return !loops.empty() && extents[loops.back()] % 16 == 0;
+/// Gives the tensors of bools the type in which the kernels store them.
+static void widenBools(func::FuncOp function) {
+  Builder types(function);
+  auto widen = [&](Value value) {
+    auto type = dyn_cast<RankedTensorType>(value.getType());
+    if (type && type.getElementType().isInteger(1))
+      value.setType(type.clone(types.getI32Type()));
+  };
+  function.walk([&](Block *block) { llvm::for_each(block->getArguments(), widen); });
+  function.walk([&](Operation *op) {
+    llvm::for_each(op->getResults(), widen);
+    DenseIntElementsAttr bits;
+    if (matchPattern(op, m_Constant(&bits)) && bits.getElementType().isInteger(1))
+      op->setAttr("value", bits.mapValues(types.getI32Type(),
+                                          [](const APInt &bit) { return bit.zext(32); }));
+    if (auto read = dyn_cast<tensor::ExtractOp>(op); read && read.getType().isInteger(1)) {
+      ImplicitLocOpBuilder b(op->getLoc(), op->getNextNode());
+      read.getResult().setType(types.getI32Type());
+      auto bit = arith::TruncIOp::create(b, types.getI1Type(), read);
+      read.getResult().replaceAllUsesExcept(bit, bit);
+    }
   });
+  function.setType(types.getFunctionType(function.front().getArgumentTypes(),
+                                         function.front().getTerminator()->getOperandTypes()));
 }
 
 /// Mesa 22 gets the order of a constant and a widened int32 wrong. GPUs compare in halves anyway.
@@ -79,12 +108,8 @@ static void compareInHalves(arith::CmpIOp op) {
     return;
   ImplicitLocOpBuilder b(op.getLoc(), op);
   auto compare = [&](arith::CmpIPredicate predicate, int64_t shift) -> Value {
-    auto half = [&](Value whole) {
-      Value bits = arith::ShRUIOp::create(b, whole, arith::ConstantIntOp::create(b, shift, 64));
-      return arith::TruncIOp::create(b, b.getI32Type(), bits);
-    };
-    Value lhs = half(op.getLhs());
-    return arith::CmpIOp::create(b, predicate, lhs, half(op.getRhs()));
+    Value lhs = halfOf(b, op.getLhs(), shift);
+    return arith::CmpIOp::create(b, predicate, lhs, halfOf(b, op.getRhs(), shift));
   };
   auto unsignedOrder = order == slt   ? ult
                        : order == sle ? ule
@@ -104,8 +129,13 @@ struct GenerateGpuKernels : impl::GenerateGpuKernelsBase<GenerateGpuKernels> {
   Value kernelsFor(const KernelContext &context, Operation *op) {
     Views &views = context.views;
     return TypeSwitch<Operation *, Value>(op)
+        .Case([&](linalg::FillOp op) {
+          // IREE would let all ops that start from a kernel without inputs update the same memory.
+          bool startsSum = llvm::any_of(op->getUsers(), llvm::IsaPred<linalg::LinalgOp>);
+          return startsSum ? Value() : emitThreads(context, op);
+        })
         .Case([&](linalg::LinalgOp op) {
-          return suitsTensorCores(op, tensorCores) ? Value() : emitThreads(context, op);
+          return op->hasAttr(kTensorCoresAttribute) ? Value() : emitThreads(context, op);
         })
         .Case([&](scf::ForOp op) { return emitUpdateLoop(context, op); })
         .Case([&](tensor::ConcatOp op) { return emitConcat(context, op); })
@@ -150,10 +180,13 @@ struct GenerateGpuKernels : impl::GenerateGpuKernelsBase<GenerateGpuKernels> {
       getOperation().emitError("expected a function @forward of one block");
       return signalPassFailure();
     }
-    iree::Kernels kernels(getOperation(), isVulkan ? iree::Device::Vulkan : iree::Device::Cuda);
+    iree::Kernels kernels(getOperation(), isVulkan ? iree::Device::Vulkan : iree::Device::Cuda,
+                          wideBools ? 32 : 8);
     ImplicitLocOpBuilder b(forward.getLoc(), &getContext());
     Views views(b);
     rewrite({b, views, kernels}, forward.front());
+    if (wideBools)
+      widenBools(forward);
     for (Operation &op : getOperation())
       if (isVulkan && !isa<func::FuncOp>(op))
         op.walk(compareInHalves);

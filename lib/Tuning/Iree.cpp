@@ -36,9 +36,10 @@ Value readParameter(ImplicitLocOpBuilder &b, StringRef name, RankedTensorType ty
   return createOp(b, "util.global.load", {}, type, global)->getResult(0);
 }
 
-KernelBody::KernelBody(Location loc, Block *block, ArrayRef<Buffer> buffers, Device device)
+KernelBody::KernelBody(Location loc, Block *block, ArrayRef<Buffer> buffers, Device device,
+                       Type storedBool)
     : ImplicitLocOpBuilder(loc, block, block->end()), block(block), buffers(buffers),
-      device(device) {
+      device(device), storedBool(storedBool) {
   for (size_t i = 0; i < buffers.size(); ++i)
     block->addArgument(OpaqueType::get(getStringAttr("stream"), "binding"), loc);
 }
@@ -80,7 +81,7 @@ Value KernelBody::memory(Value tensor) {
   if (device != Device::Vulkan)
     layout = StridedLayoutAttr::get(context, ShapedType::kDynamic, 1);
   auto type =
-      MemRefType::get(count.staticValue(), element.isInteger(1) ? getI8Type() : element, layout);
+      MemRefType::get(count.staticValue(), element.isInteger(1) ? storedBool : element, layout);
   SmallVector<Value> operands{tensor ? block->getArgument(buffer - buffers.begin())
                                      : block->getArguments().back(),
                               Size(0).materialize(*this)};
@@ -96,7 +97,7 @@ Value KernelBody::load(Value memory, const Size &position, Type element) {
 
 void KernelBody::store(Value element, Value memory, const Size &position) {
   if (element.getType().isInteger(1))
-    element = arith::ExtUIOp::create(*this, getI8Type(), element);
+    element = arith::ExtUIOp::create(*this, storedBool, element);
   memref::StoreOp::create(*this, element, memory, position.materialize(*this));
 }
 
@@ -181,7 +182,7 @@ Value Kernels::dispatch(ImplicitLocOpBuilder &b, StringRef name, const Size &ite
   buffers.push_back({{}, result.type, result.shape});
 
   auto function = func::FuncOp::create(b.getLoc(), "kernel", b.getFunctionType({}, {}));
-  KernelBody body(b.getLoc(), function.addEntryBlock(), buffers, device);
+  KernelBody body(b.getLoc(), function.addEntryBlock(), buffers, device, storedBool);
   body.currentItem = gridIndex(body, "stream.dispatch.workgroup.id", b.getIndexAttr(0));
   body.start = &body.block->front();
   if (device != Device::Cpu) {

@@ -26,6 +26,11 @@ SmallVector<iree::Buffer> ScalarCode::buffers() const {
   return llvm::map_to_vector(tensors, [](const auto &entry) { return entry.second.first.buffer; });
 }
 
+Value halfOf(ImplicitLocOpBuilder &b, Value whole, int64_t shift) {
+  Value bits = arith::ShRUIOp::create(b, whole, arith::ConstantIntOp::create(b, shift, 64));
+  return arith::TruncIOp::create(b, b.getI32Type(), bits);
+}
+
 Value readView(iree::KernelBody &b, const View &view, ArrayRef<Size> indices) {
   Size position = positionOf(b.import(view.offset), b.import(view.strides), indices);
   return b.load(b.memory(view.buffer.value), position, view.buffer.type.getElementType());

@@ -123,6 +123,22 @@ Shape Views::shape(Value tensor) {
                                 [&](int64_t dim) { return size(tensor, dim); });
 }
 
+std::optional<Shape> Views::loopExtents(linalg::LinalgOp op) {
+  Shape extents;
+  for (unsigned loop : llvm::seq(op.getNumLoops())) {
+    std::optional<Size> extent;
+    for (OpOperand &operand : op->getOpOperands()) {
+      auto dim = op.getMatchingIndexingMap(&operand).getResultPosition(b.getAffineDimExpr(loop));
+      if (dim && !(extent && extent->isStatic()))
+        extent = size(operand.get(), *dim);
+    }
+    if (!extent)
+      return std::nullopt;
+    extents.push_back(*extent);
+  }
+  return extents;
+}
+
 /// Adds `scale * expression` to the view, whose strides are per loop.
 static bool addLinear(AffineExpr expression, const Size &scale, View &view) {
   if (auto constant = dyn_cast<AffineConstantExpr>(expression)) {

@@ -7,7 +7,7 @@ import torch
 import torch_mlir.ir as ir
 
 from ._capture.weights import Weight
-from ._runtime.code import narrowed
+from ._runtime.code import converted
 
 # The op that makes a constant, and the attribute that holds its value.
 _CONSTANT_OPS = {"linalg": ("arith.constant", "value"), "tosa": ("tosa.const", "values")}
@@ -16,7 +16,7 @@ _CONSTANT_OPS = {"linalg": ("arith.constant", "value"), "tosa": ("tosa.const", "
 def _elements(weight: Weight, argument_type: ir.Type) -> ir.Attribute:
     tensor = weight.tensor.detach()
     if isinstance(argument_type, ir.RankedTensorType):
-        stored, tensor = argument_type, narrowed(tensor, str(argument_type.element_type))
+        stored, tensor = argument_type, converted(tensor, str(argument_type.element_type))
     else:
         element = str(argument_type).partition("],")[2].removesuffix(">")
         stored = ir.RankedTensorType.get(tensor.shape, ir.Type.parse(element))

@@ -30,13 +30,13 @@ func.func @forward(%x: !image, %filter: !filter {kiln.weight = "filter"}) -> !im
 
 // -----
 
-// The index check becomes the status word, and the unused argument goes.
+// Packing needs no dynamic size, so it also runs ahead for a dynamic batch.
+// CHECK-LABEL: func.func @prepare
+// CHECK: "flow.dispatch"{{.*}}@pack
 // CHECK-LABEL: func.func @forward
-// CHECK-SAME: (%arg0: tensor<4xf32>, %arg1: tensor<2xi64>, %arg2: !hal.buffer {iree.abi.output = 0 : index}, %arg3: !hal.buffer {iree.abi.output = 1 : index}) -> (tensor<2xf32>, tensor<i32>)
-// CHECK-SAME: \22checks\22:[\22index out of range\22],{{.*}}\22inputs\22:[0,2]
-// CHECK-NOT: cf.assert
-func.func @forward(%x: !torch.vtensor<[4],f32>, %unused: !torch.vtensor<[4],f32>, %index: !torch.vtensor<[2],si64>) -> !torch.vtensor<[2],f32> {
-  %int0 = torch.constant.int 0
-  %0 = torch.aten.index_select %x, %int0, %index : !torch.vtensor<[4],f32>, !torch.int, !torch.vtensor<[2],si64> -> !torch.vtensor<[2],f32>
-  return %0 : !torch.vtensor<[2],f32>
+// CHECK-NOT: @pack
+// CHECK: return
+func.func @forward(%x: !torch.vtensor<[?,64],f32>, %w: !torch.vtensor<[64,64],f32> {kiln.weight = "w"}) -> !torch.vtensor<[?,64],f32> {
+  %0 = torch.aten.mm %x, %w : !torch.vtensor<[?,64],f32>, !torch.vtensor<[64,64],f32> -> !torch.vtensor<[?,64],f32>
+  return %0 : !torch.vtensor<[?,64],f32>
 }

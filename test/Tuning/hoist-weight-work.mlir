@@ -17,8 +17,11 @@ func.func @forward(%x: tensor<4xf32>, %weight: tensor<4xf32> {kiln.weight = "w"}
 // -----
 
 // Quantised weights are not expanded, and broadcasts are not stored.
-// CHECK-LABEL: func.func @prepare
-// CHECK-NEXT: return{{$}}
+// CHECK-NOT: @prepare
+// CHECK-LABEL: func.func @forward
+// CHECK-NOT: prepared
+// CHECK: arith.sitofp
+// CHECK: linalg.broadcast
 func.func @forward(%bytes: tensor<4xi8> {kiln.weight = "q"}, %weight: tensor<4xf32> {kiln.weight = "w"}) -> (tensor<4xf32>, tensor<9x4xf32>) {
   %0 = arith.sitofp %bytes : tensor<4xi8> to tensor<4xf32>
   %empty = tensor.empty() : tensor<9x4xf32>

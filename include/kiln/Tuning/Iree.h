@@ -49,7 +49,7 @@ struct Buffer {
 /// What the body of a kernel sees.
 class KernelBody : public ImplicitLocOpBuilder {
 public:
-  /// A flat memref over the elements of an input tensor, or of the result for null. Bools are i8.
+  /// A flat memref over the elements of an input tensor, or of the result for null.
   Value memory(Value tensor);
   /// Bools are widened and narrowed on the way.
   Value load(Value memory, const Size &position, Type element);
@@ -67,11 +67,12 @@ public:
 
 private:
   friend class Kernels;
-  KernelBody(Location loc, Block *block, ArrayRef<Buffer> buffers, Device device);
+  KernelBody(Location loc, Block *block, ArrayRef<Buffer> buffers, Device device, Type storedBool);
 
   Block *block;
   ArrayRef<Buffer> buffers;
   Device device;
+  Type storedBool;
   SmallVector<Value> hostNumbers;
   IRMapping imported;
   /// Imported values are computed before this op.
@@ -82,7 +83,9 @@ private:
 /// Adds kernels to a module, once for each distinct body.
 class Kernels {
 public:
-  Kernels(ModuleOp module, Device device) : device(device), module(module) {}
+  Kernels(ModuleOp module, Device device, unsigned boolBits = 8)
+      : device(device), module(module),
+        storedBool(IntegerType::get(module.getContext(), boolBits)) {}
 
   const Device device;
 
@@ -95,6 +98,7 @@ private:
   StringAttr add(StringRef name, func::FuncOp body);
 
   ModuleOp module;
+  Type storedBool;
   llvm::StringMap<StringAttr> namesByText;
 };
 

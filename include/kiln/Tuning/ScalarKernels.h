@@ -33,6 +33,8 @@ private:
   llvm::MapVector<Value, std::pair<View, Shape>> tensors;
 };
 
+/// The 32 bits of an i64 from bit `shift` on.
+Value halfOf(ImplicitLocOpBuilder &b, Value whole, int64_t shift);
 Value readView(iree::KernelBody &b, const View &view, ArrayRef<Size> indices);
 
 /// A copy for a kernel to update. Left to itself, IREE would update the caller's own array.

@@ -9,6 +9,8 @@ namespace kiln {
 constexpr StringLiteral kWeightAttribute = "kiln.weight";
 /// Marks the function that computes weights at compile time.
 constexpr StringLiteral kPrepareAttribute = "kiln.prepare";
+/// Marks the matmuls that IREE compiles for a GPU.
+constexpr StringLiteral kTensorCoresAttribute = "kiln.tensor_cores";
 bool isWeight(Value value);
 
 /// Whether `op` only rearranges or broadcasts the elements of its one input.
@@ -40,6 +42,8 @@ public:
   /// In terms of the function's arguments where possible, so that equal sizes look equal.
   Shape shape(Value tensor);
   Size size(OpFoldResult mixed);
+  /// Nothing if a loop indexes no operand by itself.
+  std::optional<Shape> loopExtents(linalg::LinalgOp op);
   iree::Buffer buffer(Value tensor);
   View of(Value tensor);
   /// The view with one stride for each loop of `map`, or nothing if `map` is not linear.

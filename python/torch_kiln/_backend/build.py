@@ -16,7 +16,7 @@ from .._runtime.program import Program
 from .._stages import announce, ir_folder, kept
 from .._tosa import TosaTarget, tosa_pipeline
 from .iree import compile_module
-from .targets import Toolchain, toolchain_for
+from .targets import Toolchain, target_needed, toolchain_for
 
 
 def _code(lowered: str, entry: str, toolchain: Toolchain, unsized: Sequence[int] = ()) -> Code:
@@ -24,7 +24,7 @@ def _code(lowered: str, entry: str, toolchain: Toolchain, unsized: Sequence[int]
     source = kept(f"{entry}.mlir", run_pipeline(lowered, f"kiln-runtime-interface{{{options}}}"))
     bare = run_pipeline(source, locations=False)
     binary = compile_module(source, bare, toolchain.flags, entry)
-    return Code(toolchain.target, binary, zlib.compress(bare.encode(), 1), entry)
+    return Code(target_needed(toolchain.target, binary), binary, zlib.compress(bare.encode(), 1), entry)
 
 
 def prepared_weights(lowered: str, weights: Mapping[int, Array]) -> dict[int, np.ndarray]:

@@ -23,7 +23,7 @@ _TO_LLVM = [
     "one-shot-bufferize{bufferize-function-boundaries allow-return-allocs-from-loops "
     "function-boundary-type-conversion=identity-layout-map}",
     "canonicalize",
-    # It also makes each result an allocation of its own, which the caller frees.
+    # It also makes each result an allocation, which the caller frees.
     "buffer-deallocation-pipeline",
     "convert-bufferization-to-memref",
     "convert-linalg-to-loops",
@@ -52,7 +52,7 @@ def _viewed(descriptor: Sequence[int], dtype: np.dtype) -> np.ndarray:
         return np.empty(sizes, dtype)
     span = dtype.itemsize + sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True))
     memory = (ctypes.c_uint8 * span).from_address(data + offset * dtype.itemsize)
-    return np.ndarray(sizes, dtype, memory, strides=strides)
+    return np.ndarray(sizes, dtype, memoryview(memory), strides=strides)
 
 
 @ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.POINTER(ctypes.c_int64), ctypes.POINTER(ctypes.c_int64))
@@ -65,6 +65,13 @@ def _copy_strided(itemsize: int, *unranked: Any) -> None:
     target[...] = source
 
 
+@ctypes.CFUNCTYPE(ctypes.c_float, ctypes.c_float)
+def _round_to_bfloat16(number: float) -> float:
+    """LLVM's `__truncsfbf2`, which older libgcc lacks. It answers in the low bits of a float."""
+    bits = np.array(number, np.float32).astype(arrays.numpy_dtype("bfloat16")).view(np.uint16)
+    return float(bits.astype(np.uint32).view(np.float32))
+
+
 class ReferenceCode:
     def __init__(self, target: Target, linalg: str, weights: Mapping[int, Array]) -> None:
         announce("compiling for the reference backend")
@@ -73,7 +80,8 @@ class ReferenceCode:
         self._messages: list[str] = []
         self._lock = threading.Lock()
         with ir.Context():
-            module = ir.Module.parse(linalg)
+            # The conversion to libm has no copysign, and fails on it.
+            module = ir.Module.parse(linalg.replace('= "math.copysign"(', '= "llvm.intr.copysign"('))
             forward: Any = ir.SymbolTable(module.operation)["forward"]
             self._results = [(DTYPE_OF_ELEMENT[str(x.element_type)], x.rank) for x in forward.type.results]
             read_only = ir.DictAttr.get({"bufferization.writable": ir.BoolAttr.get(False)})
@@ -94,6 +102,7 @@ class ReferenceCode:
             "puts": self._puts,
             "abort": _LIBC.pthread_exit,
             "memrefCopy": _copy_strided,
+            "__truncsfbf2": _round_to_bfloat16,
         }.items():
             self._engine.raw_register_runtime(name, ctypes.cast(function, ctypes.c_void_p))
         self._entry = ctypes.c_void_p(self._engine.raw_lookup("_mlir_ciface_forward"))
@@ -113,7 +122,7 @@ class ReferenceCode:
             if self._messages:
                 raise failed_check(self._messages.pop())
 
-        fields = list(results)
+        fields, allocations = list(results), set()
         for number, (dtype, rank) in enumerate(self._results):
             descriptor, fields = fields[: 3 + 2 * rank], fields[3 + 2 * rank :]
             result = _viewed(descriptor, arrays.numpy_dtype(dtype))
@@ -123,4 +132,6 @@ class ReferenceCode:
                 outputs[number] = arrays.copied(result)
             else:
                 arrays.assign(outputs[number], result)
-            _LIBC.free(ctypes.c_void_p(descriptor[0]))
+            allocations.add(descriptor[0])
+        for allocation in allocations:
+            _LIBC.free(ctypes.c_void_p(allocation))

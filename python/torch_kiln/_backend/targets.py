@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -124,6 +125,16 @@ _VULKAN_DTYPES = {
     **{"float64": {"float64"}, "float16": {"float16", "storage16"}, "bfloat16": {"int16", "storage16"}},
     **{"int64": {"int64"}, "int16": {"int16", "storage16"}, "int8": {"int8", "storage8"}},
 }
+# The SPIR-V capabilities that need each feature.
+_CAPABILITIES = {
+    **{"float16": {9}, "float64": {10}, "int64": {11}, "int16": {22}, "int8": {39}},
+    **{
+        "storage16": {4433},
+        "storage8": {4448},
+        "cooperative_matrix": {6022},
+        "subgroup": {*range(61, 69), 6022},
+    },
+}
 _DESKTOP = {*_NARROW, "float64", "int64"}
 
 
@@ -195,6 +206,21 @@ def _vulkan(name: str | None) -> Toolchain:
         lacks=[dtype for dtype, needed in _VULKAN_DTYPES.items() if not needed <= gpu.features],
         tensor_cores=["f16"] if "cooperative_matrix" in gpu.features else [],
     )
+
+
+def target_needed(target: Target, binary: bytes) -> Target:
+    """With only those features of a Vulkan device that the shaders in `binary` declare."""
+    if target.backend != "vulkan":
+        return target
+    # A shader starts with a header of five words, and then its OpCapability instructions.
+    heads = re.findall(rb"\x03\x02\x23\x07.{16}((?:\x11\0\x02\0.{4})+)", binary, re.DOTALL)
+    declared = {number for head in heads for _, number in struct.iter_unpack("<II", head)}
+    needed = [
+        feature
+        for feature in target.features
+        if declared & _CAPABILITIES[re.sub(r"(?<=subgroup)\d+", "", feature)]
+    ]
+    return dataclasses.replace(target, features=tuple(needed))
 
 
 def toolchain_for(backend: str, target: str | None = None) -> Toolchain:

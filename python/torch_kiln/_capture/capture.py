@@ -10,14 +10,15 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, free_unbacked_symbols
 from torch.utils import _pytree as pytree
 
+from .._decompose import Table, decomposition_table
 from .._runtime.arrays import dtype_name
 from .._runtime.interface import Interface, Output
 from .._stages import announce
 from ..errors import CaptureError, KilnError
 from . import kept_ops, origins, torchscript
 from .arguments import Arguments
-from .decompositions import FIRST_TRACE, Table, decomposition_table
 from .dynamic_shapes import FakeInputs, formula
+from .first_trace import FIRST_TRACE
 from .history import require_no_history
 from .host import OnHost
 from .model import Model

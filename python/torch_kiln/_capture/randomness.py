@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
+from .._decompose import Table
 from ..errors import CaptureError
-from .decompositions import Table
 
 aten = torch.ops.aten
 

@@ -25,9 +25,9 @@ def tracing_settings() -> Iterator[None]:
         dynamo_config.patch(error_on_nested_fx_trace=False),
         contextlib.ExitStack() as restore,
     ):
-        # With oneDNN, an LSTM becomes one opaque op.
-        restore.callback(setattr, torch.backends.mkldnn, "enabled", torch.backends.mkldnn.enabled)
-        torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
+        # With oneDNN, an LSTM becomes one opaque op. The public switch may be frozen, as torch.testing does.
+        restore.callback(torch._C._set_mkldnn_enabled, torch._C._get_mkldnn_enabled())
+        torch._C._set_mkldnn_enabled(False)
         # Autocast would keep the fake casts of real weights for eager's next call.
         restore.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
         restore.callback(torch.clear_autocast_cache)

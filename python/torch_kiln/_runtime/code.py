@@ -39,13 +39,13 @@ def parameter_name(number: int) -> str:
     return f"weight{number}"
 
 
-def _is_wider(array: Array, element: str) -> bool:
-    return element in ("f32", "i32") and array.itemsize == 8
+def _differs(array: Array, element: str) -> bool:
+    return element in ("f32", "i32") and array.itemsize != 4
 
 
-def narrowed(array: Array, element: str) -> Array:
-    """The array with MLIR's element type `element`, which may have 32 bits for its 64."""
-    if not _is_wider(array, element):
+def converted(array: Array, element: str) -> Array:
+    """The array with MLIR's element type `element`, which may have 32 bits for its 64, or for a bool."""
+    if not _differs(array, element):
         return array
     result = arrays.copied(array, DTYPE_OF_ELEMENT[element], arrays.place_of(array))
     if element == "i32" and (result != array).any():
@@ -82,7 +82,7 @@ class Code:
     def take_parameters(self, weights: Mapping[int, Array]) -> None:
         elements = self.convention.input_elements
         for number in self.convention.parameters:
-            self.parameters[number] = arrays.as_numpy(narrowed(weights[number], elements[number]))
+            self.parameters[number] = arrays.as_numpy(converted(weights[number], elements[number]))
 
     def parameter_index(self) -> Any:
         index = iree.ParameterIndex()
@@ -121,13 +121,13 @@ class Code:
             raise ExecutionError(f"IREE failed: {error}") from None
 
     def _target_for(self, output: Array | None, element: str) -> Array | None:
-        if output is None or not _is_wider(output, element):
+        if output is None or not _differs(output, element):
             return output
         return arrays.empty(output.shape, DTYPE_OF_ELEMENT[element], arrays.place_of(output))
 
     def _run(self, session: _Session, inputs: Sequence[Array], outputs: list[Array | None]) -> None:
         device, convention = session.device, self.convention
-        read = [narrowed(inputs[i], convention.input_elements[i]) for i in convention.inputs]
+        read = [converted(inputs[i], convention.input_elements[i]) for i in convention.inputs]
         written = [self._target_for(outputs[i], convention.output_types[i][0]) for i in convention.outputs]
         if convention.checks:
             written.append(arrays.empty((), "int32"))

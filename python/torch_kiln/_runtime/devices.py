@@ -65,7 +65,7 @@ class Device:
         array = arrays.dense(array)
         if not self.shares(array):
             content = arrays.as_bytes(arrays.as_numpy(array))
-            # A shader without narrow storage reads whole words.
+            # Vulkan copies and fills whole words.
             content = np.pad(content, (0, -len(content) % 4)) if len(content) % 4 else content
             buffer = self.hal.allocator.allocate_buffer_copy(
                 iree.MemoryType.DEVICE_LOCAL, iree.BufferUsage.DEFAULT, self.hal, content

@@ -1,0 +1,83 @@
+"""What the first trace changes or guards, since the functional one could no longer tell."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+from torch.fx.experimental.symbolic_shapes import guard_bool, statically_known_true
+
+from .._decompose import Table
+
+aten = torch.ops.aten
+
+
+def _declared_batch_norm(
+    x: torch.Tensor,
+    weight: Any,
+    bias: Any,
+    mean: Any,
+    variance: Any,
+    training: bool,
+    momentum: float,
+    eps: float,
+) -> Any:
+    if mean is None:
+        return aten._native_batch_norm_legit.no_stats(x, weight, bias, training, momentum, eps)
+    if training:
+        return aten._native_batch_norm_legit(x, weight, bias, mean, variance, training, momentum, eps)
+    return aten._native_batch_norm_legit_no_training(x, weight, bias, mean, variance, momentum, eps)
+
+
+def _guard_squeezed_sizes(x: torch.Tensor, dims: int | Sequence[int] | None = None) -> Any:
+    for dim in range(x.dim()) if dims is None or x.dim() == 0 else [dims] if isinstance(dims, int) else dims:
+        guard_bool(x.size(dim) == 1)
+    return NotImplemented
+
+
+def _restride_single_elements(x: torch.Tensor, size: Any, stride: Any, storage_offset: Any = None) -> Any:
+    """Pooling to one pixel sets the strides of sizes that are 1, which moves no element."""
+    if storage_offset is not None or len(size) != x.dim():
+        return NotImplemented
+    differing = [
+        n
+        for n, old, new in zip(size, x.stride(), stride, strict=True)
+        if not statically_known_true(old == new)
+    ]
+    is_same_size = all(statically_known_true(old == new) for old, new in zip(x.shape, size, strict=True))
+    return x if is_same_size and differing and all(n == 1 for n in differing) else NotImplemented
+
+
+def _split_dynamic(x: torch.Tensor, size: Any, dim: int = 0) -> Any:
+    length = x.size(dim)
+    if isinstance(length, int) and isinstance(size, int):
+        return NotImplemented
+    count = int((length + size - 1) // size)
+    return [x.narrow(dim, i * size, size if i < count - 1 else length - i * size) for i in range(count)]
+
+
+def _compare_in_default_dtype(op: OpOverload, x: torch.Tensor, number: Any) -> Any:
+    dtype = torch.result_type(x, number)
+    return NotImplemented if dtype in (x.dtype, torch.int64, torch.float32) else op(x.to(dtype), number)
+
+
+FIRST_TRACE: Table = {
+    aten.as_strided.default: _restride_single_elements,
+    aten.as_strided_.default: _restride_single_elements,
+    aten.split.Tensor: _split_dynamic,
+    # The torch dialect takes the default dtype to be float32, and a result of bool cannot say otherwise.
+    **{
+        op.Scalar: functools.partial(_compare_in_default_dtype, op.Scalar)
+        for op in (aten.eq, aten.ne, aten.lt, aten.le, aten.gt, aten.ge)
+    },
+    # This op updates its statistics without its schema saying so, which would hide the
+    # update from functionalization.
+    aten.native_batch_norm.default: _declared_batch_norm,
+    # PyTorch assumes, without a guard, that a dynamic size is not 1 and so stays.
+    **{
+        getattr(op, form): _guard_squeezed_sizes
+        for op in (aten.squeeze, aten.squeeze_)
+        for form in ("default", "dim", "dims")
+    },
+}

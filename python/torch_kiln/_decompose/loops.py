@@ -1,0 +1,36 @@
+"""Iteration within a decomposition."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+# Short loops are written out, which is also the only form that TOSA takes.
+_MOST_UNROLLED = 12
+
+
+def repeat(
+    count: Any,
+    step: Callable[..., Sequence[torch.Tensor]],
+    carried: Sequence[torch.Tensor],
+    fixed: Sequence[torch.Tensor] = (),
+) -> Sequence[torch.Tensor]:
+    """Runs `carried = step(i, *carried, *fixed)` for each i below `count`, which is an int64 of rank 0.
+
+    `step` keeps shapes and dtypes, and takes every tensor and dynamic size from its arguments.
+    """
+    if isinstance(count, int) and count <= _MOST_UNROLLED:
+        for i in range(count):
+            carried = step(torch.scalar_tensor(i, dtype=torch.int64), *carried, *fixed)
+        return carried
+
+    def fresh(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        return [x.clone(memory_format=torch.contiguous_format) for x in tensors]
+
+    first, end = (torch.scalar_tensor(x, dtype=torch.int64) for x in (0, count))
+    return torch.ops.higher_order.while_loop(
+        lambda i, *rest: i < rest[-1],
+        lambda i, *rest: (i + 1, *fresh(step(i, *rest[:-1]))),
+        (first, *fresh(carried)),
+        (*fixed, end),
+    )[1:]

@@ -1,0 +1,215 @@
+"""Targets, drivers and the rules for dtypes. Vulkan runs on whatever device there is."""
+
+import dataclasses
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+
+import torch_kiln
+from e2e_testing.framework import assert_matches
+from e2e_testing.ptx import assemble
+from torch_kiln._backend.targets import toolchain_for
+from torch_kiln._runtime import hardware
+
+
+def target_of(compiled):
+    return compiled._main_program().code.target
+
+
+def for_cuda(function, *args, **options):
+    return torch_kiln.compile(function, args, backend="cuda", **options)
+
+
+def having_gpu(monkeypatch, capability):
+    monkeypatch.setattr(hardware, "cuda_gpus", lambda: [hardware.CudaGpu("test GPU", capability)])
+
+
+def run_python(code, **environment):
+    return subprocess.run(
+        [sys.executable, "-c", code], env=os.environ | environment, capture_output=True, text=True
+    )
+
+
+@pytest.mark.parametrize(
+    ("asked", "compiled"),
+    [("sm_75", "sm_61"), ("sm_86", "sm_86"), ("sm_90a", "sm_89"), ("hopper", "sm_89"), ("sm_130", "sm_121")],
+)
+def test_cuda_gets_the_nearest_target_that_runs(asked, compiled):
+    ptx = assemble(for_cuda(torch.sin, torch.ones(3), target=asked))
+    assert f".target {compiled}" in ptx
+
+
+def test_cuda_target_is_detected_or_sm_80(monkeypatch):
+    having_gpu(monkeypatch, 100)
+    assert target_of(for_cuda(torch.neg, torch.ones(3))).name == "sm_89"
+
+    def none():
+        raise torch_kiln.DeviceError("none")
+
+    monkeypatch.setattr(hardware, "cuda_gpus", none)
+    assert target_of(for_cuda(torch.neg, torch.ones(3))).name == "sm_80"
+
+
+def test_code_for_a_newer_gpu_is_refused(monkeypatch):
+    having_gpu(monkeypatch, 75)
+    with pytest.raises(torch_kiln.DeviceError, match="compiled for sm_86, but the test GPU is sm_75"):
+        for_cuda(torch.neg, torch.ones(3), target="sm_86")(torch.ones(3))
+
+
+@pytest.mark.parametrize(
+    ("backend", "target"), [("cuda", "sm_50"), ("cuda", "rdna3"), ("vulkan", "sm_80"), ("cpu", "z80")]
+)
+def test_unknown_target(backend, target):
+    with pytest.raises(torch_kiln.ArgumentError, match=target):
+        torch_kiln.compile(torch.neg, backend=backend, target=target)
+
+
+def test_missing_drivers_show_at_the_first_call(tmp_path):
+    for backend in ("cuda", "vulkan"):
+        torch_kiln.compile(torch.neg, (torch.ones(3),), backend=backend).save(tmp_path / f"{backend}.kiln")
+    code = f"""
+import numpy, torch_kiln
+for backend in ("cuda", "vulkan"):
+    loaded = torch_kiln.load({str(tmp_path)!r} + f"/{{backend}}.kiln")
+    try:
+        loaded(numpy.ones(3, "f4"))
+    except torch_kiln.DeviceError as error:
+        print(str(error).splitlines()[0])
+"""
+    none = str(tmp_path / "none.json")
+    done = run_python(code, CUDA_VISIBLE_DEVICES="", VK_ICD_FILENAMES=none, VK_DRIVER_FILES=none)
+    cuda, vulkan = done.stdout.splitlines()
+    assert "install NVIDIA's driver" in cuda and "mesa-vulkan-drivers" in vulkan
+
+
+def test_saved_vulkan_model_runs_without_torch_and_exits_quietly(tmp_path):
+    model, x = torch.nn.Linear(4, 3), torch.randn(2, 4)
+    torch_kiln.compile(model, (x,), backend="vulkan", target="ampere").save(tmp_path / "model.kiln")
+    np.save(tmp_path / "x.npy", x.numpy())
+    done = run_python(f"""
+import os, sys, numpy, torch_kiln
+sys.modules["torch"] = None
+os.chdir({str(tmp_path)!r})
+model = torch_kiln.load("model.kiln")
+numpy.save("y.npy", model(numpy.load("x.npy")))
+""")
+    assert (done.returncode, done.stdout) == (0, "") and "leak" not in done.stderr
+    assert_matches(torch.from_numpy(np.load(tmp_path / "y.npy")), model(x).detach())
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("shape", [(128, 256), (2, 50, 100), (1, 197, 768)])
+def test_half_precision_matmul_reaches_tensor_cores(shape, dtype):
+    layer = torch.nn.Linear(shape[-1], 72, dtype=dtype)
+    assert "mma.sync" in assemble(for_cuda(layer, torch.ones(shape, dtype=dtype), target="sm_80"))
+
+
+def test_half_precision_matmul_of_dynamic_size_reaches_tensor_cores():
+    layer, x = torch.nn.Linear(64, 64).half(), torch.ones(2, 5, 64).half()
+    dynamic = ({0: torch.export.Dim("batch"), 1: torch.export.Dim("length")},)
+    assert "mma.sync" in assemble(for_cuda(layer, x, target="sm_80", dynamic_shapes=dynamic))
+
+
+@pytest.mark.parametrize(
+    ("build", "shape"),
+    [
+        (lambda: torch.nn.Linear(50, 37), (3, 11, 50)),
+        (lambda: torch.nn.Conv2d(6, 34, 3, stride=2, padding=1, groups=2), (2, 6, 9, 11)),
+        (lambda: lambda x: x @ x.mT, (2, 3, 17, 33)),
+    ],
+    ids=["linear", "convolution", "batched"],
+)
+def test_the_form_for_tensor_cores_gives_the_same_values(build, shape, monkeypatch, tmp_path):
+    """Any Vulkan device can run that form, if without tensor cores."""
+    tiling = dataclasses.replace(
+        toolchain_for("vulkan"), pipeline="kiln-gpu-pipeline{vulkan=true tensor-cores=f16}"
+    )
+    monkeypatch.setattr("torch_kiln._compile.toolchain_for", lambda *_: tiling)
+    model, x = build(), torch.randn(shape).half()
+    model = model.half().requires_grad_(False) if isinstance(model, torch.nn.Module) else model
+    assert_matches(torch_kiln.compile(model, backend="vulkan", keep_ir=tmp_path)(x), model(x))
+    assert "kiln.tensor_cores" in next(tmp_path.glob("*tuned.mlir")).read_text()
+
+
+@pytest.mark.parametrize("target", ["ampere", "rdna3"])
+def test_half_precision_matmul_uses_cooperative_matrices(target):
+    layer, x = torch.nn.Linear(100, 72).half(), torch.ones(50, 100).half()
+    compiled = torch_kiln.compile(layer, (x,), backend="vulkan", target=target)
+    assert "cooperative_matrix" in target_of(compiled).features
+
+
+def test_float32_matmul_keeps_its_precision_and_no_cpu_packing(tmp_path):
+    layer = torch.nn.Linear(256, 128)
+    compiled = for_cuda(layer, torch.ones(128, 256), target="sm_80", keep_ir=tmp_path)
+    assert "mma" not in assemble(compiled).replace("comma", "")
+    assert "vector." not in next(tmp_path.glob("*tuned.mlir")).read_text()
+    stored = compiled._main_program().code.parameters.values()
+    assert sorted(weight.shape for weight in stored) == [(128,), (256, 128)]
+
+
+@pytest.mark.parametrize(
+    ("function", "dtype", "problem"),
+    [
+        (lambda x: x * 3, torch.float64, "float64"),
+        (lambda x: x.double().sum().float(), torch.float32, "float64"),
+        (lambda x: x + 1, torch.float16, "float16"),
+        (lambda x: x + 1, torch.uint8, "int8"),
+        (lambda x: x // (x + 1), torch.int64, "int64 division"),
+    ],
+)
+def test_what_a_vulkan_device_lacks_is_refused(function, dtype, problem):
+    with pytest.raises(torch_kiln.LoweringError, match=rf"(?s){problem} for this target.*test_gpus\.py"):
+        torch_kiln.compile(function, (torch.ones(3, dtype=dtype),), backend="vulkan", target="baseline")
+
+
+def test_int64_and_bool_are_exact_on_a_device_without_them():
+    def model(x, mask):
+        return torch.where(mask, x * 3 + 2**40, x.sum()), (x > 2**33) ^ mask
+
+    x, mask = torch.tensor([2**33 + 1, -(2**50), 7, 2**31, -1]), torch.tensor([1, 1, 0, 1, 0]).bool()
+    assert_matches(torch_kiln.compile(model, backend="vulkan", target="baseline")(x, mask), model(x, mask))
+
+
+def test_vulkan_code_needs_only_the_features_that_it_uses():
+    def features(dtype):
+        x = torch.ones(3, dtype=dtype)
+        return target_of(torch_kiln.compile(torch.neg, (x,), backend="vulkan", target="rdna2")).features
+
+    assert features(torch.float32) == () and features(torch.float64) == ("float64",)
+
+
+@pytest.mark.parametrize("backend", ["cpu", "vulkan"])
+def test_tied_weights_are_stored_once(backend):
+    table = torch.nn.Embedding(203, 32)
+
+    def model(ids):
+        return table(ids) @ table.weight.T
+
+    ids = torch.tensor([0, 202, 190, 17, 101])
+    compiled = torch_kiln.compile(model, (ids,), backend=backend)
+    assert len(compiled._main_program().code.parameters) == 1
+    assert_matches(compiled(ids), model(ids).detach())
+
+
+def test_weights_go_to_the_device_once():
+    layer, x = torch.nn.Linear(4, 3), torch.randn(2, 4)
+    compiled = torch_kiln.compile(layer, (x,), backend="vulkan")
+    first = compiled(x)
+    for weight in compiled._main_program().code.parameters.values():
+        weight[...] = 0
+    assert_matches(compiled(x), first)
+
+
+@pytest.mark.cuda
+def test_cuda_tensors_pass_in_and_out_in_stream_order():
+    if not torch.cuda.is_available():
+        pytest.skip("needs a build of torch with CUDA")
+    layer, x = torch.nn.Linear(512, 512).cuda(), torch.zeros(64, 512, device="cuda")
+    compiled = for_cuda(layer, x)
+    with torch.cuda.stream(torch.cuda.Stream()), torch.no_grad():
+        torch.cuda._sleep(10**8)
+        assert_matches(compiled(x.normal_()), layer(x))
