@@ -1,55 +1,47 @@
-"""The cases that TOSA cannot pass, each with the rule of the specification that prevents it."""
+"""The cases that a target cannot pass, each with the reason."""
+
+from collections.abc import Collection
 
 from torch_kiln import LoweringError
 
-from .framework import CASES
+TOSA_ON_IREE = ("tosa", "tosa_vulkan", "tosa_cuda")
+TOSA = (*TOSA_ON_IREE, "reference_model", "tosa_ptx")
+Limit = tuple[str, type[Exception]]
 
-BOTH = ("tosa", "reference_model")
-# The rule, the targets on which it shows, how the case fails, and the cases.
-LIMITS = [
-    (
-        "TOSA has no float64",
-        BOTH,
-        LoweringError,
-        [name for name in CASES if "float64" in name] + ["var_large_mean"],
-    ),
-    (
-        "every dimension of a TOSA tensor is at least 1",
-        BOTH,
-        LoweringError,
-        [name for name in CASES if "empty" in name] + ["softmax_degenerate"],
-    ),
-    (
-        "TOSA has no float64, for a float computed from dynamic sizes",
-        ["tosa"],
-        LoweringError,
-        ["size_results"],
-    ),
-    ("pow may be off by several ulps", BOTH, AssertionError, ["powers_are_exact"]),
-    (
-        "the errors of tanh, erf and sin have an absolute bound",
-        BOTH,
-        AssertionError,
-        ["small_activations_keep_precision"],
-    ),
-    (
-        "the error bound of sin and cos grows with the argument",
-        ["tosa"],
-        AssertionError,
-        ["sin", "cos", "tan"],
-    ),
-    ("division is by reciprocal, which may flush to zero", ["tosa"], AssertionError, ["div_edges"]),
-    (
-        "no rule of TOSA, but IREE skips the rounding between two casts",
-        ["tosa"],
-        AssertionError,
-        ["bfloat16_rounds_between_ops"],
-    ),
-]
+_LIMITS: dict[tuple[str, str], Limit] = {}
+# For all cases with this word in their name.
+_TOSA_LACKS = {"float64": "TOSA has no float64", "empty": "every dimension of a TOSA tensor is at least 1"}
 
 
-def limit_of(name: str, target: str) -> tuple[str, type[Exception]] | None:
-    for rule, targets, error, names in LIMITS:
-        if target in targets and name in names:
-            return rule, error
-    return None
+def limit(reason: str, targets: Collection[str], error: type[Exception], *names: str) -> None:
+    """The cases fail with `error` on the targets. They fail the suite once they pass."""
+    _LIMITS.update({(name, target): (reason, error) for name in names for target in targets})
+
+
+def limit_of(name: str, target: str) -> Limit | None:
+    for word, reason in _TOSA_LACKS.items():
+        if target in TOSA and word in name:
+            return reason, LoweringError
+    return _LIMITS.get((name, target))
+
+
+limit(_TOSA_LACKS["float64"], TOSA, LoweringError, "var_large_mean")
+limit(_TOSA_LACKS["empty"], TOSA, LoweringError, "softmax_degenerate")
+limit(
+    "TOSA has no float64, for a float computed from dynamic sizes",
+    (*TOSA_ON_IREE, "tosa_ptx"),
+    LoweringError,
+    "size_results",
+)
+for reason, targets, *names in [
+    ("TOSA's pow may be off by several ulps", ["tosa", "reference_model"], "powers_are_exact"),
+    (
+        "the errors of TOSA's tanh, erf and sin have an absolute bound",
+        ["tosa", "reference_model"],
+        "small_activations_keep_precision",
+    ),
+    ("the error bound of TOSA's sin and cos grows with the argument", ["tosa"], "sin", "cos", "tan"),
+    ("TOSA divides by a reciprocal, which may flush to zero", ["tosa"], "div_edges"),
+    ("IREE skips the rounding between two casts of TOSA", ["tosa"], "bfloat16_rounds_between_ops"),
+]:
+    limit(reason, targets, AssertionError, *names)

@@ -1,3 +1,17 @@
 """Importing this registers every case. Each module holds one family of ops."""
 
-from . import convolution, elementwise, indexing, layout, matmul, normalization, programs, reductions  # noqa: F401
+from . import (  # noqa: F401
+    complex_numbers,
+    convolution,
+    elementwise,
+    indexing,
+    layers,
+    layout,
+    matmul,
+    matrices,
+    normalization,
+    programs,
+    reductions,
+    sorting,
+    special,
+)

@@ -1,0 +1,1 @@
+"""Pooling, resampling, recurrent layers and losses."""
