@@ -119,7 +119,7 @@ def assert_matches(actual: Any, expected: Any) -> None:
     assert actual_structure == structure
     for got, wanted in zip(actual_leaves, leaves, strict=True):
         if isinstance(wanted, torch.Tensor):
-            rtol, atol = TOLERANCES.get(wanted.dtype, (0, 0))
+            rtol, atol = TOLERANCES.get(wanted.dtype.to_real(), (0, 0))
             torch.testing.assert_close(got, wanted, rtol=rtol, atol=atol, equal_nan=True)
         else:
             assert type(got) is type(wanted) and got == wanted

@@ -1,5 +1,9 @@
-"""Two traces: one of the model as it is, and one that makes that graph functional and decomposes it."""
+"""Two traces: one of the model as it is, and one that makes that graph functional and decomposes it.
 
+A graph with complex tensors takes a third, which makes them real.
+"""
+
+import functools
 import traceback
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,12 +15,14 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, f
 from torch.utils import _pytree as pytree
 
 from .._decompose import Table, decomposition_table
-from .._runtime.arrays import dtype_name
+from .._decompose.spectrograms import traceable_spectrograms
+from .._runtime.arrays import as_real, dtype_name
 from .._runtime.interface import Interface, Output
 from .._stages import announce
 from ..errors import CaptureError, KilnError
 from . import kept_ops, origins, torchscript
 from .arguments import Arguments
+from .complex_values import complex_decompositions, holds_complex, run_on_parts
 from .dynamic_shapes import FakeInputs, formula
 from .first_trace import FIRST_TRACE
 from .history import require_no_history
@@ -45,7 +51,7 @@ class Captured:
     def numbered_weights(self) -> dict[int, torch.Tensor]:
         """By their number among the graph's inputs."""
         first = len(self.graph.graph.find_nodes(op="placeholder")) - len(self.weights)
-        return dict(enumerate((weight.tensor for weight in self.weights), first))
+        return dict(enumerate((as_real(weight.tensor) for weight in self.weights), first))
 
 
 def _trace(
@@ -118,13 +124,13 @@ def _trace_model(
     return traced, templates[0]
 
 
-def _return_mutations(graph: torch.fx.Graph) -> list[torch.fx.Node]:
-    """Replaces the copies into inputs that functionalization leaves with extra outputs."""
-    output, mutated = graph.output_node(), []
+def _return_mutations(graph: torch.fx.Graph) -> list[int]:
+    """Replaces the copies into inputs that functionalization leaves with outputs; numbers those inputs."""
+    output, inputs, mutated = graph.output_node(), graph.find_nodes(op="placeholder"), []
     results = list(output.args[0])  # type: ignore[arg-type]
     for write in list(graph.find_nodes(op="call_function", target=aten.copy_.default)):
         target, value = write.args[:2]
-        mutated.append(target)
+        mutated.append(inputs.index(target))
         results.append(value)
         write.replace_all_uses_with(value)
         graph.erase_node(write)
@@ -143,17 +149,36 @@ def _inline_number(graph: torch.fx.Graph, node: torch.fx.Node, tensor: torch.Ten
     graph.erase_node(node)
 
 
-def _functionalize(
-    traced: torch.fx.GraphModule, inputs: list[torch.Tensor], table: Table, seed_index: int | None
+def _decompose(
+    function: Callable[..., Any], inputs: list[torch.Tensor], table: Table, seed_index: int | None
 ) -> torch.fx.GraphModule:
     random = RandomSource()
 
     def call(*tensors: torch.Tensor) -> Any:
         if seed_index is not None:
             random.start(tensors[seed_index])
-        return torch.func.functionalize(traced)(*tensors)
+        return function(*tensors)
 
     return _trace(call, inputs, table if seed_index is None else table | random.decompositions())
+
+
+def _functionalize(
+    traced: torch.fx.GraphModule, inputs: list[torch.Tensor], table: Table, seed_index: int | None
+) -> tuple[torch.fx.GraphModule, list[torch.fx.Node], list[torch.Tensor]]:
+    """The graph, the inputs that it changes, and its outputs in eager's dtypes."""
+    function = torch.func.functionalize(traced)
+    if has_complex := holds_complex(traced, inputs):
+        functional = _trace(function, inputs, complex_decompositions())
+    else:
+        functional = _decompose(function, inputs, table, seed_index)
+    mutated = _return_mutations(functional.graph)
+    outputs = [node.meta["val"] for node in functional.graph.output_node().args[0]]  # type: ignore[union-attr]
+    if has_complex:
+        functional.graph.eliminate_dead_code()
+        parts = [x.new_empty(*x.shape, 2, dtype=x.dtype.to_real()) if x.is_complex() else x for x in inputs]
+        functional = _decompose(functools.partial(run_on_parts, functional), parts, table, seed_index)
+    placeholders = functional.graph.find_nodes(op="placeholder")
+    return functional, [placeholders[index] for index in mutated], outputs
 
 
 def _order_inputs(
@@ -203,12 +228,13 @@ def _capture(
     # The first trace has recorded autocast's casts.
     with torch.autocast("cpu", enabled=False):
         table = decomposition_table(kept)
-        functional = _functionalize(traced, inputs, table, seed_index if with_seed else None)
+        functional, mutated, outputs = _functionalize(
+            traced, inputs, table, seed_index if with_seed else None
+        )
     kept_ops.reveal(functional.graph)
     fakes.require_dynamic()
 
     graph = functional.graph
-    mutated = _return_mutations(graph)
     graph.eliminate_dead_code()
     seed = graph.find_nodes(op="placeholder")[seed_index]
     state, frozen = _order_inputs(graph, weights, mutated)
@@ -216,7 +242,6 @@ def _capture(
     if not seed.users:
         graph.erase_node(seed)
 
-    outputs = [node.meta["val"] for node in graph.output_node().args[0]]  # type: ignore[union-attr]
     interface = Interface(
         parameters=fakes.parameters,
         guards=fakes.guards([size for x in [*inputs, *outputs] for size in x.shape]),
@@ -242,7 +267,7 @@ def capture(
     arguments.key()
     announce("tracing")
     try:
-        with tracing_settings():
+        with tracing_settings(), traceable_spectrograms():
             fakes = FakeInputs(arguments, dynamic_shapes, as_given=as_given)
             try:
                 return _capture(model, arguments, fakes, kept, with_seed)

@@ -15,7 +15,7 @@ import numpy as np
 from .._runtime import arrays
 from ..errors import FileError
 
-_DTYPES = arrays.DTYPE_OF_ELEMENT | {"ui8": "uint8"}
+_DTYPES = arrays.DTYPE_OF_ELEMENT | {"ui8": "uint8", "c64": "complex64", "c128": "complex128"}
 _TYPE = re.compile(rf"((?:[0-9]+x)*)({'|'.join(_DTYPES)})")
 
 
@@ -30,6 +30,9 @@ class Inputs:
 
 def random_array(shape: Sequence[int], dtype: str, generator: np.random.Generator) -> np.ndarray:
     """Integers are 0 or 1, which suits masks and most indices."""
+    if arrays.is_complex(dtype):
+        parts = random_array([*shape, 2], "float64", generator)
+        return parts.view("complex128")[..., 0].astype(dtype)
     try:
         drawn = generator.standard_normal(shape) if "float" in dtype else generator.integers(0, 2, shape)
     except (MemoryError, ValueError):

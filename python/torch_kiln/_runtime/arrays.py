@@ -37,6 +37,17 @@ def numpy_dtype(name: str) -> np.dtype:
     return np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name)
 
 
+def is_complex(dtype: str) -> bool:
+    return dtype.startswith("complex")
+
+
+def as_real(array: Array) -> Array:
+    """Compiled code sees a complex array as a real one with a last size of 2. A dense array is viewed."""
+    if not isinstance(array, np.ndarray):
+        return _torch().view_as_real(array.detach().resolve_conj()) if array.is_complex() else array
+    return dense(array)[..., None].view(f"f{array.itemsize // 2}") if array.dtype.kind == "c" else array
+
+
 def place_of(array: Array) -> Place:
     return None if isinstance(array, np.ndarray) else array.device
 
@@ -72,7 +83,7 @@ def dense(array: Array) -> Array:
     if isinstance(array, np.ndarray):
         usable = array.flags.carray and array.dtype.isnative and array.ctypes.data % ALIGNMENT == 0
         return array if usable else copied(array)
-    array = array.detach().resolve_neg()
+    array = array.detach().resolve_neg().resolve_conj()
     if array.data_ptr() % ALIGNMENT or not array.is_contiguous():
         return array.clone(memory_format=_torch().contiguous_format)
     return array

@@ -58,6 +58,19 @@ class Plan:
         self._ordinal = getattr(self._place, "index", None) or 0
         dtypes = [output.dtype for output in program.interface.outputs]
         self._outputs = list(zip(program.interface.output_shapes(symbols), dtypes, strict=True))
+        read = [*(leaves[index] for index in self._tensors), *program.interface.state]
+        self._has_complex = any(map(arrays.is_complex, [*dtypes, *map(arrays.dtype_name, read)]))
+
+    def _run_on_parts(self, inputs: Sequence[Array], outputs: list[Array | None]) -> None:
+        written = [None if array is None else arrays.as_real(array) for array in outputs]
+        self._code(list(map(arrays.as_real, inputs)), written, self._ordinal)
+        for index, (shape, dtype) in enumerate(self._outputs):
+            if shape is None and arrays.is_complex(dtype):
+                parts: Array = written[index]
+                outputs[index] = arrays.empty(parts.shape[:-1], dtype)
+                arrays.assign(arrays.as_real(outputs[index]), parts)
+            elif shape is None:
+                outputs[index] = written[index]
 
     def __call__(self, leaves: Sequence[Any]) -> Any:
         interface, place = self._interface, self._place
@@ -71,7 +84,10 @@ class Plan:
         outputs = [
             None if shape is None else arrays.empty(shape, dtype, place) for shape, dtype in self._outputs
         ]
-        self._code(inputs, outputs, self._ordinal)
+        if self._has_complex:
+            self._run_on_parts(inputs, outputs)
+        else:
+            self._code(inputs, outputs, self._ordinal)
         for index, (shape, dtype) in enumerate(self._outputs):
             if shape is None:
                 outputs[index] = arrays.copied(outputs[index], dtype, place)

@@ -1,0 +1,207 @@
+"""Elementwise ops on complex tensors. Inverse functions follow Kahan, and so respect signed zeros."""
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from .complex_parts import Call, Complex, as_complex, computes, where
+from .registry import aten, decomposes
+
+
+def _elementwise(*ops: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """All operands of the formula are Complex."""
+
+    def register(formula: Callable[..., Any]) -> Callable[..., Any]:
+        computes(*ops)(lambda call, *operands: formula(*map(call.operand, operands)))
+        return formula
+
+    return register
+
+
+def _scaled(call: Call, value: Any, factor: Any) -> Complex:
+    is_one = isinstance(factor, int | float) and factor == 1
+    return call.operand(value) if is_one else call.operand(value) * call.operand(factor)
+
+
+computes(aten.add)(lambda call, z, w, alpha=1: call.operand(z) + _scaled(call, w, alpha))
+computes(aten.sub)(lambda call, z, w, alpha=1: call.operand(z) - _scaled(call, w, alpha))
+computes(aten.rsub)(lambda call, z, w, alpha=1: call.operand(w) - _scaled(call, z, alpha))
+computes(aten.div.Tensor, aten.div.Scalar, aten.div.Tensor_mode, aten.div.Scalar_mode)(
+    lambda call, z, w, rounding_mode=None: call.operand(z) / call.operand(w)
+)
+computes(aten.polar)(lambda call, radius, angle: _unit(angle) * radius)
+_elementwise(aten.mul)(operator.mul)
+_elementwise(aten.neg, aten._neg_view)(operator.neg)
+_elementwise(aten.abs)(abs)
+_elementwise(aten._conj, aten._conj_physical, aten.conj_physical)(Complex.conj)
+_elementwise(aten.eq)(lambda z, w: (z.real == w.real) & (z.imag == w.imag))
+_elementwise(aten.ne)(lambda z, w: (z.real != w.real) | (z.imag != w.imag))
+_elementwise(aten.isnan)(lambda z: z.real.isnan() | z.imag.isnan())
+computes(aten.nan_to_num)(lambda call, z, *args: z.map(lambda part: part.nan_to_num(*args)))
+
+
+@decomposes(aten._neg_view.default)
+def _negated(x: torch.Tensor) -> torch.Tensor:
+    return -x
+
+
+@decomposes(aten.angle.default)
+def _angle_of_real(x: torch.Tensor) -> torch.Tensor:
+    x = x if x.is_floating_point() else x.to(torch.get_default_dtype())
+    return torch.where(x.isnan(), x, (x < 0).to(x.dtype) * math.pi)
+
+
+def _unit(angle: torch.Tensor) -> Complex:
+    return Complex(angle.cos(), angle.sin())
+
+
+def _times(factor: torch.Tensor, growing: torch.Tensor) -> torch.Tensor:
+    """A factor of exactly 0 stays, though the other has overflowed."""
+    return torch.where(factor == 0, factor, factor * growing)
+
+
+@_elementwise(aten.isinf)
+def _is_infinite(z: Complex) -> torch.Tensor:
+    return z.real.isinf() | z.imag.isinf()
+
+
+@_elementwise(aten.angle)
+def _angle(z: Complex) -> torch.Tensor:
+    return torch.atan2(z.imag, z.real)
+
+
+@_elementwise(aten.sgn)
+def _sgn(z: Complex) -> Complex:
+    radius = abs(z)
+    return z / torch.where(radius == 0, 1, radius)
+
+
+@_elementwise(aten.reciprocal)
+def _reciprocal(z: Complex) -> Complex:
+    return as_complex(1, z.real.dtype) / z
+
+
+@_elementwise(aten.sqrt)
+def _sqrt(z: Complex) -> Complex:
+    # Scaled so that the sum neither overflows nor underflows.
+    scale = torch.where(torch.maximum(z.real.abs(), z.imag.abs()) > 1, 0.25, 4.0).to(z.real.dtype)
+    scaled = z * scale
+    larger = ((abs(scaled) + scaled.real.abs()) / 2).sqrt() / scale.sqrt()
+    smaller = torch.where(larger == 0, 0, z.imag.abs() / (2 * larger))
+    root = where(z.real < 0, Complex(smaller, larger), Complex(larger, smaller))
+    root = where(z.imag.isinf(), Complex(z.imag.abs(), z.imag), root)
+    return Complex(root.real, root.imag.copysign(z.imag))
+
+
+@_elementwise(aten.exp)
+def _exp(z: Complex) -> Complex:
+    # In halves, since a part may be finite where the radius is not.
+    half = (z.real / 2).exp()
+    result = _unit(z.imag).map(lambda part: _times(part, half))
+    return result.map(lambda part: torch.where(half == 0, 0, _times(part, half)))
+
+
+@_elementwise(aten.expm1)
+def _expm1(z: Complex) -> Complex:
+    real = z.real.expm1() * z.imag.cos() - 2 * (z.imag / 2).sin().square()
+    return Complex(real, z.real.exp() * z.imag.sin())
+
+
+def _log_radius(z: Complex, real_less_one: torch.Tensor) -> torch.Tensor:
+    """Near the unit circle, the radius itself would round the answer away."""
+    excess = real_less_one * (z.real + 1) + z.imag.square()
+    return torch.where(excess.abs() < 0.5, excess.log1p() / 2, abs(z).log())
+
+
+@_elementwise(aten.log)
+def _log(z: Complex) -> Complex:
+    return Complex(_log_radius(z, z.real - 1), _angle(z))
+
+
+@_elementwise(aten.log1p)
+def _log1p(z: Complex) -> Complex:
+    shifted = z.plus_real(1)
+    return Complex(_log_radius(shifted, z.real), _angle(shifted))
+
+
+@_elementwise(aten.sinh)
+def _sinh(z: Complex) -> Complex:
+    return Complex(z.real.sinh() * z.imag.cos(), _times(z.imag.sin(), z.real.cosh()))
+
+
+@_elementwise(aten.cosh)
+def _cosh(z: Complex) -> Complex:
+    return Complex(z.real.cosh() * z.imag.cos(), _times(z.imag.sin(), z.real.sinh()))
+
+
+@_elementwise(aten.tanh)
+def _tanh(z: Complex) -> Complex:
+    # Beyond 40 the result is ±1 in every dtype, and the squares would overflow.
+    x, unit = z.real.clamp(-40, 40), _unit(torch.where(z.real.isinf(), 0, z.imag))
+    return Complex(x.sinh() * x.cosh(), unit.real * unit.imag) / (x.sinh().square() + unit.real.square())
+
+
+def _roots_about_one(z: Complex) -> tuple[Complex, Complex]:
+    return _sqrt((-z).plus_real(1)), _sqrt(z.plus_real(1))
+
+
+@_elementwise(aten.asin)
+def _asin(z: Complex) -> Complex:
+    below, above = _roots_about_one(z)
+    finite = Complex(torch.atan2(z.real, (below * above).real), (below.conj() * above).imag.asinh())
+    return where(_is_infinite(z), Complex(torch.atan2(z.real, z.imag.abs()), abs(z).copysign(z.imag)), finite)
+
+
+@_elementwise(aten.acos)
+def _acos(z: Complex) -> Complex:
+    below, above = _roots_about_one(z)
+    finite = Complex(2 * torch.atan2(below.real, above.real), (above.conj() * below).imag.asinh())
+    return where(_is_infinite(z), Complex(_angle(z).abs(), -abs(z).copysign(z.imag)), finite)
+
+
+@_elementwise(aten.acosh)
+def _acosh(z: Complex) -> Complex:
+    angle = _acos(z)
+    return Complex(angle.imag.abs(), angle.real.copysign(z.imag))
+
+
+@_elementwise(aten.atanh)
+def _atanh(z: Complex) -> Complex:
+    result = (_log1p(z) - _log1p(-z)) / 2
+    return Complex(torch.where(_is_infinite(z), 0, result.real), result.imag)
+
+
+_elementwise(aten.rsqrt)(lambda z: _reciprocal(_sqrt(z)))
+_elementwise(aten.exp2)(lambda z: _exp(z * math.log(2)))
+_elementwise(aten.log2)(lambda z: _log(z) / math.log(2))
+_elementwise(aten.log10)(lambda z: _log(z) / math.log(10))
+_elementwise(aten.sigmoid)(lambda z: _reciprocal(_exp(-z).plus_real(1)))
+_elementwise(aten.sin)(lambda z: _sinh(z.times_i()).over_i())
+_elementwise(aten.cos)(lambda z: _cosh(z.times_i()))
+_elementwise(aten.tan)(lambda z: _tanh(z.times_i()).over_i())
+_elementwise(aten.asinh)(lambda z: _asin(z.times_i()).over_i())
+_elementwise(aten.atan)(lambda z: _atanh(z.times_i()).over_i())
+
+# Eager has these forms too, for an exponent that is a Python number.
+_POWERS: dict[complex, Callable[[Complex], Any]] = {
+    0: lambda z: torch.ones_like(z.real),
+    1: lambda z: z,
+    2: lambda z: z * z,
+    3: lambda z: z * z * z,
+    0.5: _sqrt,
+    -0.5: lambda z: _reciprocal(_sqrt(z)),
+    -1: _reciprocal,
+    -2: lambda z: _reciprocal(z * z),
+}
+
+
+@computes(aten.pow)
+def _pow(call: Call, base: Any, exponent: Any) -> Any:
+    if isinstance(exponent, int | float | complex) and exponent in _POWERS:
+        return _POWERS[exponent](call.operand(base))
+    if isinstance(base, int | float | complex) and base == 1:
+        return torch.ones_like(call.operand(exponent).real)
+    return _exp(call.operand(exponent) * _log(call.operand(base)))
