@@ -1,11 +1,18 @@
-"""The layers of neural networks."""
+"""The layers of neural networks. The larger families have modules of their own."""
 
-from .registry import aten, borrow
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from . import embeddings, grid_sampling, interpolation, losses, pooling, recurrent  # noqa: F401
+from .registry import aten, borrow, decomposes, widened
 
 borrow(
+    aten._batch_norm_no_update,
+    aten._batch_norm_with_update_functional,
     aten._native_batch_norm_legit.no_stats,
     aten._native_batch_norm_legit_functional,
-    aten.grid_sampler_2d,
     aten.native_dropout,
     aten.reflection_pad1d,
     aten.reflection_pad2d,
@@ -13,14 +20,19 @@ borrow(
     aten.replication_pad1d,
     aten.replication_pad2d,
     aten.replication_pad3d,
-    aten.upsample_bicubic2d,
-    aten.upsample_bilinear2d,
-    aten.upsample_linear1d,
-    aten.upsample_nearest1d,
-    aten.upsample_nearest2d,
-    aten.upsample_nearest3d,
-    aten.upsample_trilinear3d,
-    aten._upsample_nearest_exact1d,
-    aten._upsample_nearest_exact2d,
-    aten._upsample_nearest_exact3d,
 )
+
+
+@decomposes(aten._trilinear.default)
+def _trilinear(*arguments: Any) -> torch.Tensor:
+    """Three tensors, the dimensions that each lacks, and those to sum over."""
+    tensors, (*lacking, summed) = arguments[:3], arguments[3:7]
+    rank = tensors[0].dim() + len(lacking[0])
+
+    def letters_except(dims: Sequence[int]) -> str:
+        return "".join(
+            chr(ord("a") + dim) for dim in range(rank) if dim not in dims and dim - rank not in dims
+        )
+
+    equation = f"{','.join(map(letters_except, lacking))}->{letters_except(summed)}"
+    return aten.einsum(equation, list(map(widened, tensors))).to(tensors[0].dtype).contiguous()
