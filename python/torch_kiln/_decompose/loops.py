@@ -24,13 +24,24 @@ def repeat(
             carried = step(torch.scalar_tensor(i, dtype=torch.int64), *carried, *fixed)
         return carried
 
+    end = torch.scalar_tensor(count, dtype=torch.int64)
+    return repeat_while(
+        lambda i, *rest: i < rest[-1], lambda i, *rest: step(i, *rest[:-1]), carried, (*fixed, end)
+    )
+
+
+def repeat_while(
+    goes_on: Callable[..., torch.Tensor],
+    step: Callable[..., Sequence[torch.Tensor]],
+    carried: Sequence[torch.Tensor],
+    fixed: Sequence[torch.Tensor] = (),
+) -> Sequence[torch.Tensor]:
+    """As `repeat`, for as long as `goes_on(i, *carried, *fixed)`, a bool of rank 0. TOSA refuses it."""
+
     def fresh(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         return [x.clone(memory_format=torch.contiguous_format) for x in tensors]
 
-    first, end = (torch.scalar_tensor(x, dtype=torch.int64) for x in (0, count))
+    first = torch.scalar_tensor(0, dtype=torch.int64)
     return torch.ops.higher_order.while_loop(
-        lambda i, *rest: i < rest[-1],
-        lambda i, *rest: (i + 1, *fresh(step(i, *rest[:-1]))),
-        (first, *fresh(carried)),
-        (*fixed, end),
+        goes_on, lambda i, *rest: (i + 1, *fresh(step(i, *rest))), (first, *fresh(carried)), tuple(fixed)
     )[1:]
