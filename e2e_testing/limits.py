@@ -41,6 +41,7 @@ for reason, targets, *names in [
         "small_activations_keep_precision",
     ),
     ("the error bound of TOSA's sin and cos grows with the argument", ["tosa"], "sin", "cos", "tan"),
+    ("without float64, powers have the device's own precision", ["vulkan_baseline"], "powers_are_exact"),
     ("TOSA divides by a reciprocal, which may flush to zero", ["tosa"], "div_edges"),
     ("IREE skips the rounding between two casts of TOSA", ["tosa"], "bfloat16_rounds_between_ops"),
 ]:

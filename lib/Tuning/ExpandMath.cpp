@@ -107,11 +107,26 @@ static Scalar withoutFloat64(ImplicitLocOpBuilder &b, Operation *op, Scalar x, S
   return signedPower(x, y, (y * magnitude(x).apply<math::LogOp>()).apply<math::ExpOp>());
 }
 
+/// IREE's host cannot convert a float64 to an int64, as sizes like 1.5 * n need.
+static Scalar truncateOnHost(ImplicitLocOpBuilder &b, Scalar x) {
+  Type integer = torch::int64Dtype(b.getContext());
+  // Adding 2 ** 52 leaves a whole number in the low bits.
+  auto bitsOf = [&](Scalar whole) {
+    return (whole + 0x1p52).bitcast(integer) - x.like(0x1p52).bitcast(integer);
+  };
+  Scalar size = magnitude(x), high = (size * 0x1p-32).apply<math::FloorOp>();
+  Scalar result = bitsOf(high) * 0x1p32 + bitsOf((size - high * 0x1p32).apply<math::FloorOp>());
+  return (x < 0).select(-result, result);
+}
+
 static Scalar expand(ImplicitLocOpBuilder &b, Operation *op, bool hasFloat64) {
   Type from = op->getOperand(0).getType(), to = op->getResult(0).getType();
   Scalar x(b, op->getOperand(0), from), y(b, op->getOperands().back(), from);
   if ((from.isBF16() || to.isBF16()) && isa<CastOpInterface>(op) && !isa<arith::BitcastOp>(op))
     return castThroughFloat32(b, op, x);
+  if (isa<arith::FPToSIOp>(op) && from.isF64() && to.isInteger(64) &&
+      !op->getParentOfType<linalg::LinalgOp>())
+    return truncateOnHost(b, x);
   if (from.isF32() && isa<arith::RemFOp>(op))
     return exactRemainder(b, x, y);
   // IREE's own versions of these are fast, and as exact as eager's.

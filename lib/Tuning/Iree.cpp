@@ -48,9 +48,10 @@ KernelBody::KernelBody(Location loc, Block *block, ArrayRef<Buffer> buffers, Dev
 Value KernelBody::importNumber(Value number) {
   if (imported.contains(number))
     return imported.lookup(number);
-  // A GPU kernel has room for few arguments, so it repeats the host's arithmetic on them.
+  // A GPU kernel has room for few arguments, so it repeats the host's arithmetic on sizes.
   Operation *op = number.getDefiningOp();
-  if (op && isa<arith::ArithDialect>(op->getDialect()) &&
+  bool isOnSizes = op && llvm::all_of(op->getOperandTypes(), llvm::IsaPred<IndexType>);
+  if (isOnSizes && isa<arith::ArithDialect>(op->getDialect()) &&
       (device != Device::Cpu || op->getNumOperands() == 0)) {
     for (Value operand : op->getOperands())
       importNumber(operand);

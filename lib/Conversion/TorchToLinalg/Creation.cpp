@@ -34,6 +34,13 @@ static Lowered arange(Builder &b, Scalar start, Scalar end, Scalar step) {
   });
 }
 
+static Lowered reinterpret(Builder &b, Tensor input) {
+  Type dtype = b.resultDtype();
+  if (input.dtype().getIntOrFloatBitWidth() != dtype.getIntOrFloatBitWidth())
+    return refuse("the two dtypes must be equally wide");
+  return b.generate(input.shape(), dtype, [&](const Indices &at) { return input[at].bitcast(dtype); });
+}
+
 static Lowered literal(Builder &b, Operation *op) {
   ElementsAttr elements = cast<torch::LiteralOp>(op).getValue();
   ShapedType type = elements.getShapedType().clone(torch::signless(b.resultDtype()));
@@ -49,6 +56,7 @@ static Lowered literal(Builder &b, Operation *op) {
 void addCreationRules(LinalgRules &rules) {
   rules.add("aten.full", full);
   rules.add("aten.arange.start_step", arange);
+  rules.add("aten.view.dtype", reinterpret);
   rules.addRaw("vtensor.literal", literal);
 }
 

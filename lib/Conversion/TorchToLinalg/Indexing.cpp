@@ -186,12 +186,13 @@ static Lowered indexPut(Builder &b, Tensor input, OptionalTensors indices, Tenso
   Size count = product(index.common), width = product(index.others);
   Tensor result = b.scatter(
       b.reshape(target, {1, product(target.shape().slice(0, std::ssize(index.indexed))), width}),
-      b.reshape(rows, {1, count}), b.reshape(updates, {1, count, width}), accumulates);
+      b.reshape(rows, {1, count}), b.reshape(updates, {1, count, width}),
+      accumulates ? Update::Add : Update::Replace);
   return b.transpose(b.reshape(result, target.shape()), invertPermutationVector(order));
 }
 
 // result[i, j, index[i, j, k]] = source[i, j, k], for dim = 2.
-template <bool accumulates>
+template <Update update>
 static Lowered scatter(Builder &b, Tensor input, Dim dim, Tensor index, Tensor source) {
   if (!holdsIndices(index) || index.rank() != input.rank() || source.rank() != input.rank())
     return refuse("it needs an index of int32 or int64 and a source, both of rank {0}",
@@ -216,16 +217,36 @@ static Lowered scatter(Builder &b, Tensor input, Dim dim, Tensor index, Tensor s
   Size lines = product(index.shape().with(dim, 1));
   Tensor result = b.scatter(b.reshape(target, {lines, input.size(dim), 1}),
                             b.reshape(b.transpose(rows, order), {lines, index.size(dim)}),
-                            b.reshape(updates, {lines, index.size(dim), 1}), accumulates);
+                            b.reshape(updates, {lines, index.size(dim), 1}), update);
   return b.insertSlice(b.transpose(b.reshape(result, target.shape()), order), input, origin, steps);
 }
 
 static Lowered scatterNumber(Builder &b, Tensor input, Dim dim, Tensor index, Scalar number) {
-  return scatter<false>(b, input, dim, index, b.fill(index.shape(), number.to(input.dtype())));
+  return scatter<Update::Replace>(b, input, dim, index, b.fill(index.shape(), number.to(input.dtype())));
+}
+
+static Lowered scatterReduce(Builder &b, Tensor input, Dim dim, Tensor index, Tensor source,
+                             StringRef kind, bool includesInput) {
+  auto rule = kind == "sum"    ? scatter<Update::Add>
+              : kind == "prod" ? scatter<Update::Multiply>
+              : kind == "amax" ? scatter<Update::Max>
+              : kind == "amin" ? scatter<Update::Min>
+                               : nullptr;
+  if (!rule || !includesInput)
+    return refuse("only sum, prod, amax and amin with include_self are supported");
+  return rule(b, input, dim, index, source);
+}
+
+Scalar updated(Update update, Scalar old, Scalar element) {
+  return update == Update::Add        ? old + element
+         : update == Update::Multiply ? old * element
+         : update == Update::Max      ? max(old, element)
+         : update == Update::Min      ? min(old, element)
+                                      : element;
 }
 
 Tensor Builder::scatter(const Tensor &target, const Tensor &indices, const Tensor &updates,
-                        bool accumulates) {
+                        Update update) {
   if (target.isEmpty() || updates.isEmpty())
     return target;
   auto values = [&](const Indices &sizes) {
@@ -237,10 +258,10 @@ Tensor Builder::scatter(const Tensor &target, const Tensor &indices, const Tenso
         Indices from = {Size(*this, loops[0]), Size(*this, loops[1]), Size(*this, loops[2])};
         Indices to = from.with(1, indices.extract(from.slice(0, 2)).toSize());
         Scalar element = updates.extract(from);
-        if (accumulates) {
+        if (update != Update::Replace) {
           Type wide = torch::computeDtype(target.dtype());
           Scalar old = Tensor(*this, carried[0], target.dtype(), target.shape()).extract(to);
-          element = (old.to(wide) + element.to(wide)).to(target.dtype());
+          element = updated(update, old.to(wide), element.to(wide)).to(target.dtype());
         }
         return {tensor::InsertOp::create(*this, element, carried[0], values(to))};
       });
@@ -249,8 +270,9 @@ Tensor Builder::scatter(const Tensor &target, const Tensor &indices, const Tenso
 
 void addIndexingRules(LinalgRules &rules) {
   rules.add({"aten.index_put", "aten.index_put.hacked_twin", "aten._unsafe_index_put"}, indexPut);
-  rules.add("aten.scatter.src", scatter<false>);
-  rules.add("aten.scatter_add", scatter<true>);
+  rules.add("aten.scatter.src", scatter<Update::Replace>);
+  rules.add("aten.scatter_add", scatter<Update::Add>);
+  rules.add("aten.scatter_reduce.two", scatterReduce);
   rules.add("aten.scatter.value", scatterNumber);
   rules.add("aten.gather", gather);
   rules.add("aten.index_select", indexSelect);

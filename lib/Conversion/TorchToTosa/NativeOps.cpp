@@ -92,22 +92,25 @@ public:
 
   // tosa.scatter forbids repeated indices, so each row of the result looks for its updates instead.
   Tensor scatter(const Tensor &target, const Tensor &indices, const Tensor &updates,
-                 bool accumulates) override {
+                 Update kind) override {
     if (target.isEmpty() || updates.isEmpty())
       return target;
     auto hits = [&](const Indices &at, const Indices &update) {
       return equal(indices[{at[0], update[0]}].to(torch::int64Dtype(context)), scalar(at[1]));
     };
-    if (accumulates) {
-      Scalar zero = constant(0, torch::computeDtype(target.dtype()));
-      Tensor sums = reduce(
-          fill(target.shape(), zero), {indices.size(1)},
-          [&](const Indices &at, const Indices &update, Scalar sum) {
-            return sum +
-                   hits(at, update).select(updates[at.with(1, update[0])].to(zero.dtype()), zero);
-          });
-      return generate(target.shape(), target.dtype(),
-                      [&](const Indices &at) { return target[at].to(zero.dtype()) + sums[at]; });
+    if (kind != Update::Replace) {
+      Type wide = torch::computeDtype(target.dtype());
+      Scalar neutral = kind == Update::Max   ? Scalar::lowest(*this, wide)
+                       : kind == Update::Min ? Scalar::highest(*this, wide)
+                                             : constant(kind == Update::Add ? 0 : 1, wide);
+      Tensor totals = reduce(fill(target.shape(), neutral), {indices.size(1)},
+                             [&](const Indices &at, const Indices &update, Scalar total) {
+                               Scalar element = updates[at.with(1, update[0])].to(wide);
+                               return updated(kind, total, hits(at, update).select(element, neutral));
+                             });
+      return generate(target.shape(), target.dtype(), [&](const Indices &at) {
+        return updated(kind, target[at].to(wide), totals[at]);
+      });
     }
     Tensor last = reduce(fill(target.shape().slice(0, 2), scalar(-1)), {indices.size(1)},
                          [&](const Indices &at, const Indices &update, Scalar best) {

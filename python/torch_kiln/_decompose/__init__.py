@@ -7,7 +7,7 @@ from torch._decomp import core_aten_decompositions
 from torch._ops import OpOverload
 
 from .._native import lowerable_operators
-from . import fourier, indexing, layers, layout, matrices, reductions, sorting, special  # noqa: F401
+from . import fourier, histograms, indexing, layers, layout, matrices, reductions, sorting, special  # noqa: F401
 from .registry import BORROWED, OURS, Table, aten
 
 __all__ = ["Table", "decomposition_table", "operator_name"]

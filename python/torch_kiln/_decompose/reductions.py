@@ -1,14 +1,53 @@
 """Reductions and scans."""
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from .registry import aten, borrow, decomposes
+from torch import Tensor
 
-borrow(aten.linalg_vector_norm)
+from .loops import repeat
+from .registry import aten, borrow, decomposes, widened
+from .sorting import as_rows, doublings, from_rows
+
+borrow(aten.dist, aten.linalg_vector_norm)
 
 
 @decomposes(aten.std.correction)
 def _std(x: torch.Tensor, dim: Any = None, *, correction: Any = None, keepdim: bool = False) -> Any:
     return torch.var(x, dim, correction=correction, keepdim=keepdim).sqrt()
+
+
+def _scan(join: Callable[..., Sequence[Tensor]], *rows: Tensor) -> Sequence[Tensor]:
+    """Each step doubles the span that an element covers. `join` takes the earlier parts, then the later."""
+
+    def widen(step: Tensor, *later: Tensor) -> list[Tensor]:
+        sources = torch.arange(later[0].size(-1)) - (1 << step)
+        joined = join(*(x.index_select(-1, sources.clamp(min=0)) for x in later), *later)
+        return [torch.where(sources < 0, old, new) for old, new in zip(later, joined, strict=True)]
+
+    return repeat(doublings(rows[0].size(-1)), widen, rows)
+
+
+def _running_extreme(reaches: Callable[[Tensor, Tensor], Tensor]) -> Callable[[Tensor, int], Any]:
+    def join(old: Tensor, old_at: Tensor, new: Tensor, new_at: Tensor) -> list[Tensor]:
+        wins = new.isnan() | reaches(new, old)
+        return [torch.where(wins, new, old), torch.where(wins, new_at, old_at)]
+
+    def decomposition(x: Tensor, dim: int) -> Any:
+        rows = as_rows(x, dim)
+        parts = _scan(join, rows, torch.arange(rows.size(-1)).expand_as(rows))
+        return tuple(from_rows(part, x, dim).contiguous() for part in parts)
+
+    return decomposition
+
+
+decomposes(aten.cummax.default)(_running_extreme(torch.ge))
+decomposes(aten.cummin.default)(_running_extreme(torch.le))
+
+
+@decomposes(aten.logcumsumexp.default)
+def _logcumsumexp(x: Tensor, dim: int) -> Tensor:
+    (rows,) = _scan(lambda old, new: [torch.logaddexp(old, new)], widened(as_rows(x, dim)))
+    return from_rows(rows, x, dim).to(x.dtype).contiguous()

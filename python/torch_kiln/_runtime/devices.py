@@ -118,12 +118,12 @@ class _Cuda(Device):
 
 
 def _calm_spinning(threads: Iterable[str]) -> None:
-    """Two of IREE's threads wait for lavapipe by spinning, for good. They get only idle time."""
+    """Two of IREE's threads wait for lavapipe by spinning, for good. They get a twentieth of a busy core."""
     time.sleep(0.05)
     for thread in threads:
         with contextlib.suppress(OSError):
             if "State:\tR" in Path(_THREADS, thread, "status").read_text():
-                os.sched_setscheduler(int(thread), os.SCHED_IDLE, os.sched_param(0))
+                os.setpriority(os.PRIO_PROCESS, int(thread), min(os.nice(0) + 13, 19))
 
 
 @functools.cache

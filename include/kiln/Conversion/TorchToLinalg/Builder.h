@@ -57,6 +57,9 @@ using Formula = function_ref<Scalar(const Indices &at)>;
 /// Gives the next value of the accumulator for the result at `at`.
 using Step = function_ref<Scalar(const Indices &at, const Indices &inner, Scalar accumulator)>;
 
+enum class Update : uint8_t { Replace, Add, Multiply, Max, Min };
+Scalar updated(Update update, Scalar old, Scalar element);
+
 class Builder : public RuleBuilder {
 public:
   /// Without `checksValues`, the values in tensors are trusted: indices are neither checked nor
@@ -113,10 +116,10 @@ public:
   }
   /// Whether the number of steps of a loop may depend on a size.
   virtual bool hasLoops() const { return true; }
-  /// target[n, indices[n, w], c] = updates[n, w, c], or +=, in the order of w. Indices are in
+  /// Joins updates[n, w, c] to target[n, indices[n, w], c], in the order of w. Indices are in
   /// range.
   virtual Tensor scatter(const Tensor &target, const Tensor &indices, const Tensor &updates,
-                         bool accumulates);
+                         Update update);
 
   const bool checksValues;
 
