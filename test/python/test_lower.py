@@ -68,28 +68,33 @@ def test_external_weights_are_named_arguments_and_tied_ones_appear_once():
     assert sorted(names) == ["embed.weight", "head.bias", 'mask "é"', "norm.bias", "norm.weight"]
 
 
+for name in ("first", "second"):
+    torch.library.define(f"mine::{name}", "(Tensor x) -> Tensor")
+    torch.library.register_fake(f"mine::{name}", lambda x: torch.empty_like(x))
+
+
 def first_bad(x):
-    return torch.special.bessel_j0(x + 1)
+    return torch.ops.mine.first(x + 1)
 
 
 def test_one_report_lists_every_op_with_its_line():
-    second_bad = lambda x: torch.linalg.matrix_exp(x)  # noqa: E731
+    second_bad = lambda x: torch.ops.mine.second(x)  # noqa: E731
     with pytest.raises(LoweringError) as raised:
         torch_kiln.compile(lambda x: second_bad(first_bad(x)).relu().sum(0), (torch.ones(2, 2),))
     assert str(raised.value).splitlines() == [
         "cannot lower 2 operations:",
-        "- aten.special_bessel_j0(vtensor<[2,2],f32>) -> (vtensor<[2,2],f32>): this operator has no lowering",
+        "- mine.first(vtensor<[2,2],f32>) -> (vtensor<[2,2],f32>): this operator has no lowering",
         f"    at {__file__}:{first_bad.__code__.co_firstlineno + 1}",
-        "      return torch.special.bessel_j0(x + 1)",
-        "- aten.linalg_matrix_exp(vtensor<[2,2],f32>) -> (vtensor<[2,2],f32>): this operator has no lowering",
+        "      return torch.ops.mine.first(x + 1)",
+        "- mine.second(vtensor<[2,2],f32>) -> (vtensor<[2,2],f32>): this operator has no lowering",
         f"    at {__file__}:{second_bad.__code__.co_firstlineno}",
-        "      second_bad = lambda x: torch.linalg.matrix_exp(x)  # noqa: E731",
+        "      second_bad = lambda x: torch.ops.mine.second(x)  # noqa: E731",
     ]
 
 
 class Bad(nn.Module):
     def forward(self, x):
-        return torch.special.bessel_j0(x)
+        return torch.ops.mine.first(x)
 
 
 @pytest.mark.parametrize(
@@ -104,7 +109,7 @@ def test_a_file_name_stays_text():
     path = 'dir with: "quotes" é/model\\1.py'
     with pytest.raises(LoweringError) as raised:
         torch_kiln.compile(
-            eval(compile("lambda x: torch.special.bessel_j0(x)", path, "eval")), (torch.ones(2),)
+            eval(compile("lambda x: torch.ops.mine.first(x)", path, "eval")), (torch.ones(2),)
         )
     assert f"at {path}:1" in str(raised.value)
 
@@ -115,7 +120,6 @@ def test_a_file_name_stays_text():
         (lambda x: x.add_(1), "changes an input or a buffer in place"),
         (lambda x: x + torch.rand(2), r"aten.rand\("),
         (lambda x: x[x > 0], "a mask gives a size that depends on data"),
-        (lambda x: x.to(torch.complex64) * 2, "complex<f32>, which is not supported"),
     ],
 )
 def test_what_the_plain_signature_cannot_do_is_refused(model, message):

@@ -49,6 +49,7 @@ computes(
     *(aten.reshape, aten.squeeze, aten.unsqueeze, aten.expand, aten.permute, aten.transpose, aten.t),
     *(aten.select, aten.slice, aten.diagonal, aten.unfold, aten.split, aten.split_with_sizes, aten.unbind),
     *(aten.select_scatter, aten.slice_scatter, aten.diagonal_scatter, aten.unfold_backward),
+    *(aten.view_copy.default, aten.permute_copy, aten.narrow_copy, aten.unbind_copy, aten.diagonal_copy),
     *(aten.cat, aten.stack, aten.repeat, aten.flip, aten.roll, aten.tril, aten.triu, aten.diag_embed),
     *(aten.constant_pad_nd, aten.reflection_pad1d, aten.reflection_pad2d, aten.reflection_pad3d),
     *(aten.replication_pad1d, aten.replication_pad2d, aten.replication_pad3d, aten.im2col, aten.col2im),
@@ -62,6 +63,13 @@ computes(
     *(aten.scalar_tensor, aten.rand, aten.rand_like),
 )(_on_each_part)
 computes(aten.linspace)(functools.partial(_on_each_part, numbers=("start", "end")))
+
+
+@computes(aten.scatter.reduce, aten.scatter.value_reduce)
+def _scatter_reduce(call: Call, *args: Any, reduce: str) -> Any:
+    if reduce != "add":
+        refuse("aten.scatter", f"reduce={reduce!r} is not supported for complex tensors")
+    return _on_each_part(call, *args, reduce=reduce)
 
 
 @computes(aten.randn, aten.randn_like)

@@ -205,3 +205,10 @@ def _pow(call: Call, base: Any, exponent: Any) -> Any:
     if isinstance(base, int | float | complex) and base == 1:
         return torch.ones_like(call.operand(exponent).real)
     return _exp(call.operand(exponent) * _log(call.operand(base)))
+
+
+@computes(aten.ldexp.Tensor)
+def _ldexp(call: Call, z: Any, exponent: Any) -> Complex:
+    if isinstance(exponent, Complex):
+        return call.operand(z) * _pow(call, 2, exponent)
+    return call.operand(z).map(lambda part: part.ldexp(exponent))

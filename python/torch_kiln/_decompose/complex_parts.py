@@ -58,7 +58,7 @@ class Complex:
         # Smith's method never squares the divisor, which could overflow.
         is_flat = other.real.abs() >= other.imag.abs()
         top, bottom = where(is_flat, self, self.over_i()), where(is_flat, other, other.over_i())
-        is_zero = bottom.real == 0
+        is_zero = (other.real == 0) & (other.imag == 0)
         slope = bottom.imag / bottom.real
         scale = 1 / (bottom.real + bottom.imag * slope)
         quotient = Complex(top.real + top.imag * slope, top.imag - top.real * slope) * scale
