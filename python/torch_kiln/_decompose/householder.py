@@ -10,6 +10,7 @@ from .matrix_parts import (
     column_major,
     column_numbers,
     decomposes_real,
+    gathered_column,
     identity,
     row,
     row_numbers,
@@ -32,7 +33,7 @@ def _reflect(x: Tensor, stored: Tensor, tau: Tensor, j: Tensor) -> Tensor:
 
 def _clear_column(j: Tensor, a: Tensor, taus: Tensor) -> list[Tensor]:
     rows, columns, given = row_numbers(a), column_numbers(a), column(a, j)
-    scale = scale_of(torch.where(rows >= j, given, 0), -2)
+    scale = scale_of(torch.where(rows >= j, given, 0), -2).clamp_max(torch.finfo(a.dtype).max)
     head, tail = row(given, j), torch.where(rows > j, given, 0)
     length = ((head / scale).square() + (tail / scale).square().sum(-2, keepdim=True)).sqrt() * scale
     is_clear = (tail == 0).all(-2, keepdim=True)
@@ -54,7 +55,7 @@ def _geqrf(a: Tensor) -> tuple[Tensor, Tensor]:
 def _multiply_by_q(packed: Tensor, taus: Tensor, x: Tensor, *, transpose: bool = False) -> Tensor:
     def reflect(i: Tensor, x: Tensor, packed: Tensor, taus: Tensor) -> Sequence[Tensor]:
         j = i if transpose else taus.size(-1) - 1 - i
-        return [_reflect(x, column(packed, j), column(taus, j), j)]
+        return [_reflect(x, gathered_column(packed, j), column(taus, j), j)]
 
     return repeat(steps_for(x, taus.size(-1)), reflect, [x], [packed, taus[..., None, :]])[0]
 

@@ -15,6 +15,7 @@ from .matrix_parts import (
     column_numbers,
     decomposes_real,
     first_failure,
+    gathered_column,
     no_failure,
     row,
     row_numbers,
@@ -80,12 +81,12 @@ def _ldl_factor(a: Tensor, *, hermitian: bool = False, check_errors: bool = Fals
 
 def _forward(j: Tensor, x: Tensor, lower: Tensor, swaps: Tensor) -> list[Tensor]:
     x = swap_rows(x, *row(swaps, j).split(1, -1))
-    return [torch.where(row_numbers(x) > j, x - column(lower, j) * row(x, j), x)]
+    return [torch.where(row_numbers(x) > j, x - gathered_column(lower, j) * row(x, j), x)]
 
 
 def _backward(i: Tensor, x: Tensor, lower: Tensor, swaps: Tensor) -> list[Tensor]:
     rows, j = row_numbers(x), x.size(-2) - 1 - i
-    known = torch.where(rows > j, column(lower, j) * x, 0).sum(-2, keepdim=True)
+    known = torch.where(rows > j, gathered_column(lower, j) * x, 0).sum(-2, keepdim=True)
     return [swap_rows(torch.where(rows == j, x - known, x), *row(swaps, j).split(1, -1))]
 
 

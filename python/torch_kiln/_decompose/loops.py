@@ -41,7 +41,13 @@ def repeat_while(
     def fresh(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         return [x.clone(memory_format=torch.contiguous_format) for x in tensors]
 
+    def body(i: torch.Tensor, *rest: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        # IREE crashes unless each carried tensor takes its dynamic sizes from its own last value.
+        following = [
+            new if all(isinstance(size, int) for size in old.shape) else torch.where(i < 0, old, new)
+            for old, new in zip(rest, step(i, *rest), strict=False)
+        ]
+        return i + 1, *fresh(following)
+
     first = torch.scalar_tensor(0, dtype=torch.int64)
-    return torch.ops.higher_order.while_loop(
-        goes_on, lambda i, *rest: (i + 1, *fresh(step(i, *rest))), (first, *fresh(carried)), tuple(fixed)
-    )[1:]
+    return torch.ops.higher_order.while_loop(goes_on, body, (first, *fresh(carried)), tuple(fixed))[1:]

@@ -51,14 +51,21 @@ def column_numbers(a: torch.Tensor) -> torch.Tensor:
 
 
 def row(a: torch.Tensor, i: torch.Tensor) -> torch.Tensor:
-    """`i` has rank 0, or is a 1 by 1 matrix for each of the batch."""
-    if i.dim() == 0:
-        return a.index_select(-2, i[None])
-    return a.gather(-2, i.expand(*a.shape[:-2], 1, a.size(-1)))
+    """`i` has rank 0, or is a 1 by 1 matrix for each of the batch.
+
+    A sum needs no bounds check, for which a loop would wait on the device. And IREE fails on some
+    reductions that a gather follows.
+    """
+    return torch.where(row_numbers(a) == i, a, 0).sum(-2, keepdim=True, dtype=a.dtype)
 
 
 def column(a: torch.Tensor, j: torch.Tensor) -> torch.Tensor:
-    return a.index_select(-1, j[None]) if j.dim() == 0 else row(a.mT, j).mT
+    return torch.where(column_numbers(a) == j, a, 0).sum(-1, keepdim=True, dtype=a.dtype)
+
+
+def gathered_column(a: torch.Tensor, j: torch.Tensor) -> torch.Tensor:
+    """For a step that should not read all of `a`."""
+    return a.index_select(-1, j[None])
 
 
 def swap_rows(a: torch.Tensor, i: torch.Tensor, j: torch.Tensor) -> torch.Tensor:

@@ -83,28 +83,34 @@ def _eigh(a: Tensor, triangle: str = "L", compute_v: bool = True) -> tuple[Tenso
     return row_major((diagonalize(scaled) * scale[..., 0]).sort().values), vectors
 
 
-def _pseudo_inverse(a: Tensor, atol: Tensor, rtol: Tensor) -> Tensor:
+def rounding_level(a: Tensor) -> Tensor:
+    """Below this share of the largest, eager takes a singular value for a rounding error."""
+    return torch.scalar_tensor(torch.sym_max(*a.shape[-2:]), dtype=a.dtype) * torch.finfo(a.dtype).eps
+
+
+def pseudo_inverse(a: Tensor, atol: Tensor, rtol: Tensor) -> tuple[Tensor, Tensor]:
+    """It comes with the singular values."""
+    if is_empty(a):
+        return a.new_zeros(a.mT.shape), _singular_values(a)
     if _is_tall(a):
-        return _pseudo_inverse(a.mT, atol, rtol).mT
+        inverse, values = pseudo_inverse(a.mT, atol, rtol)
+        return inverse.mT, values
     scaled, scale = _scaled("linalg.pinv", a)
     orthogonal, rotation = orthogonalize_rows(scaled, identity(a, a.size(-2), a.size(-2)))
     lengths = _row_lengths(orthogonal)
     cutoff = torch.maximum(atol / scale, rtol * lengths.amax(-2, keepdim=True))
     # Rows beyond the width can only be rounding errors.
-    smallest = lengths.sort(-2, descending=True).values.narrow(-2, shorter_side(a) - 1, 1)
-    is_kept = (lengths > cutoff) & (lengths >= smallest)
-    return torch.where(is_kept, orthogonal / lengths / lengths, 0).mT @ rotation / scale
+    values = lengths.sort(-2, descending=True).values.narrow(-2, 0, shorter_side(a))
+    is_kept = (lengths > cutoff) & (lengths >= values.amin(-2, keepdim=True))
+    inverse = torch.where(is_kept, orthogonal / lengths / lengths, 0).mT @ rotation / scale
+    return inverse, (values * scale)[..., 0]
 
 
 @decomposes_real(aten.linalg_pinv.atol_rtol_tensor)
 def _pinv(
     a: Tensor, *, atol: Tensor | None = None, rtol: Tensor | None = None, hermitian: bool = False
 ) -> Tensor:
-    if is_empty(a):
-        return a.new_zeros(a.mT.shape)
-    atol = a.new_zeros(()) if atol is None else atol.to(a.dtype)
-    if rtol is None:
-        longer_side = torch.scalar_tensor(torch.sym_max(*a.shape[-2:]), dtype=a.dtype)
-        rtol = torch.where(atol > 0, 0, longer_side * torch.finfo(a.dtype).eps)
+    atol = a.new_zeros(()) if atol is None else atol
+    rtol = torch.where(atol > 0, 0, rounding_level(a)) if rtol is None else rtol
     tolerances = (x.to(a.dtype)[..., None, None] for x in (atol, rtol))
-    return row_major(_pseudo_inverse(symmetric_from_lower(a) if hermitian else a, *tolerances))
+    return row_major(pseudo_inverse(symmetric_from_lower(a) if hermitian else a, *tolerances)[0])

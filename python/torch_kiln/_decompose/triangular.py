@@ -10,6 +10,7 @@ from .matrix_parts import (
     column_numbers,
     decomposes_real,
     first_failure,
+    gathered_column,
     identity,
     no_failure,
     row,
@@ -26,7 +27,7 @@ def substitute(a: Tensor, b: Tensor, *, upper: bool, unit: bool = False) -> Tens
 
     def eliminate(i: Tensor, x: Tensor, a: Tensor) -> list[Tensor]:
         j = a.size(-1) - 1 - i if upper else i
-        rows, factors = row_numbers(a), column(a, j)
+        rows, factors = row_numbers(a), gathered_column(a, j)
         solved = row(x, j) if unit else row(x, j) / row(factors, j)
         x = torch.where(rows < j if upper else rows > j, x - factors * solved, x)
         return [x if unit else torch.where(rows == j, solved, x)]
