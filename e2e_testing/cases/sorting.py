@@ -14,7 +14,7 @@ ties = exactly(
 )
 
 case("sort_ties", lambda x: (x.sort(), x.sort(descending=True, stable=True), x.sort(0), x[0, 0].sort()), ties)
-case("sort_long", lambda x: x.sort(1, descending=True), ints(0, 40, 2, 101, 3))
+case("sort_long", lambda x: x.sort(dim=1, descending=True, stable=True), ints(0, 40, 2, 101, 3))
 case("sort_dynamic", lambda x: (x.sort(), x.topk(3)), floats("n", "s"))
 case("topk", lambda x: (x.topk(1), x.topk(4, 0, largest=False), x.kthvalue(2)), floats(7, 5))
 case("medians", lambda x: (x.median(1), x.nanmedian(1), x.median(), x.nanmedian(), x[1].mode()), ties)

@@ -145,7 +145,8 @@ static void buildGpuPipeline(OpPassManager &pm, const GpuOptions &options) {
   pm.addNestedPass<func::FuncOp>(
       createTileForTensorCores({llvm::to_vector(options.tensorCores), !options.isVulkan}));
   addCleanup(pm);
-  pm.addPass(createHoistWeightWork({.shareTables = true}));
+  if (!options.fromTosa)
+    pm.addPass(createHoistWeightWork({.shareTables = true}));
   pm.addPass(createRefuseMissingTypes({lacks}));
   pm.addNestedPass<func::FuncOp>(createFuseElementwise());
   pm.addNestedPass<func::FuncOp>(createExpandMath(

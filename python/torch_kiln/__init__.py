@@ -14,6 +14,7 @@ from .errors import (
 )
 
 if TYPE_CHECKING:
+    from ._capture.first_trace import register_decomposition
     from ._compile import compile
     from ._lower import lower
     from ._runtime.executable import Executable
@@ -33,6 +34,7 @@ __all__ = [
     "compile",
     "load",
     "lower",
+    "register_decomposition",
     "save_tosa",
 ]
 
@@ -41,6 +43,7 @@ _HOMES = {
     "compile": "._compile",
     "load": "._runtime.loaded",
     "lower": "._lower",
+    "register_decomposition": "._capture.first_trace",
     "Executable": "._runtime.executable",
     "TosaTarget": "._tosa",
     "save_tosa": "._tosa",

@@ -57,7 +57,10 @@ class _Types(ContextCache):
         return ",".join(map(spell, shape))
 
     def node_val_to_type(self, node: Node, *, mutable: bool = False) -> ir.Type:
-        return self.value_info_to_type(node.meta.get("val"))
+        value = node.meta.get("val")
+        if isinstance(value, torch.Tensor) and value.layout != torch.strided:
+            raise NotImplementedError(f"its result is {value.layout}, and only dense tensors are supported")
+        return self.value_info_to_type(value)
 
 
 class _Importer(GraphNodeImporter):

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -101,6 +102,7 @@ def lower(
     tosa_target: TosaTarget | str | None = None,
     dynamic_shapes: Any = None,
     external_weights: bool = False,
+    keep_ops: Collection[Any] = (),
     keep_ir: str | os.PathLike[str] | None = None,
 ) -> ir.Module:
     """Lowers `model` to a module whose @forward takes and returns its tensors, flattened in order.
@@ -109,11 +111,20 @@ def lower(
     `dynamic_shapes` is as for `torch.export.export`. With `external_weights` the weights are
     further arguments, each with its name in a `kiln.weight` attribute; otherwise the module holds them.
     A TOSA module names its target in its `kiln.tosa_target` attribute.
+    `keep_ops` are overloads, or names like "aten.linear", that stay whole in the torch dialect.
     `keep_ir` names a folder for the IR of every stage.
     """
     output_type = output_type_named(output_type)
     target = tosa_target_for(output_type, tosa_target)
+    names = [
+        str(op).removesuffix(".default") for op in ([keep_ops] if isinstance(keep_ops, str) else keep_ops)
+    ]
+    if names and output_type not in ("torch", "raw"):
+        raise ArgumentError(f"keep_ops applies to the torch dialect, not to {output_type}")
+    if wrong := [name for name in names if not re.fullmatch(r"\w+(\.\w+){1,2}", name)]:
+        raise ArgumentError(f"keep_ops takes names like 'aten.linear', not {wrong[0]!r}")
     source = Model(model)
-    captured = capture(source, source.required_examples(args, kwargs), source.dynamic_shapes(dynamic_shapes))
+    examples = source.required_examples(args, kwargs)
+    captured = capture(source, examples, source.dynamic_shapes(dynamic_shapes), kept=names)
     with keeping_ir(None if keep_ir is None else IrFolder(keep_ir)):
-        return lower_captured({"forward": captured}, output_type, (), external_weights, target)
+        return lower_captured({"forward": captured}, output_type, names, external_weights, target)

@@ -14,6 +14,8 @@ _FLAGS = [
     # @prepare has taken the constant work already, and left what would only make the weights larger.
     "--iree-opt-const-eval=false",
     "--iree-opt-const-expr-hoisting=false",
+    # In nested regions IREE loses the offsets of tensors that share an allocation. Branches keep them.
+    "--iree-preprocessing-pass-pipeline=builtin.module(util.func(convert-scf-to-cf))",
     "--iree-vm-bytecode-module-strip-source-map",
 ]
 

@@ -1,14 +1,15 @@
 """What the first trace changes or guards, since the functional one could no longer tell."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
+from torch._ops import OpOverload, OpOverloadPacket
 from torch.fx.experimental.symbolic_shapes import guard_bool, statically_known_true
 
 from .._decompose import Table
+from ..errors import ArgumentError
 
 aten = torch.ops.aten
 
@@ -81,3 +82,23 @@ FIRST_TRACE: Table = {
         for form in ("default", "dim", "dims")
     },
 }
+
+
+def register_decomposition(op: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """A decorator for a function that computes `op`, such as your own `torch.library` op, with other ops.
+
+    `op` is an overload, or an op with only one. The function replaces it in every later compile.
+    """
+    overload = getattr(op, "_opoverload", op)
+    if isinstance(overload, OpOverloadPacket) and len(names := overload.overloads()) == 1:
+        overload = getattr(overload, names[0])
+    if not isinstance(overload, OpOverload):
+        raise ArgumentError(f"expected one overload of an op, like torch.ops.my.op.default, not {op!r}")
+    if overload._can_decompose():
+        raise ArgumentError(f"PyTorch expands {overload} before tracing sees it, so it cannot be replaced")
+
+    def register(function: Callable[..., Any]) -> Callable[..., Any]:
+        FIRST_TRACE[overload] = function
+        return function
+
+    return register

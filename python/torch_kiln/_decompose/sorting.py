@@ -16,7 +16,8 @@ def doublings(length: Any) -> Any:
     """The least n for which 2 ** n >= length."""
     if isinstance(length, int):
         return max(length - 1, 0).bit_length()
-    return sum(torch.sym_min(torch.sym_max(length - 1, 0) // 2**bit, 1) for bit in range(32))
+    last = torch.sym_max(length - 1, 0)
+    return torch.sym_sum([torch.sym_min(last // 2**bit, 1) for bit in range(32)])
 
 
 def as_rows(x: Tensor, dim: int) -> Tensor:
