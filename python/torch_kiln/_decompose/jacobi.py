@@ -40,7 +40,7 @@ def _until_still(op: str, rotate: Callable[..., Sequence[Tensor]], *matrices: Te
         return (still < a.size(-2)) & (i < _MOST_SWEEPS * a.size(-2))
 
     def play_round(i: Tensor, still: Tensor, a: Tensor, *others: Tensor) -> list[Tensor]:
-        turns, *rotated = rotate((i - torch.arange(a.size(-2))) % a.size(-2), a, *others)
+        turns, *rotated = rotate((i - row_numbers(a)[:, 0]) % a.size(-2), a, *others)
         return [torch.where(turns.any(), 0, still + 1), *rotated]
 
     still, *rotated = repeat_while(

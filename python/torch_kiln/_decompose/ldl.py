@@ -61,7 +61,8 @@ def _eliminate(j: Tensor, a: Tensor, pivots: Tensor, info: Tensor) -> list[Tenso
     by_second = torch.where(is_pair, _solve_pair(second, first, other, shared, own), 0)
     reduced = swapped - by_first * first.mT - by_second * second.mT
     reduced = torch.where(columns == j, by_first, torch.where(columns == last, by_second, reduced))
-    reduced = symmetric_from_lower(torch.where(rows > last, reduced, swapped))
+    reduced = torch.where(rows > last, reduced, swapped)
+    reduced = torch.where(rows >= columns, reduced, reduced.mT)
     pivot = torch.where(is_pair, -1 - chosen, 1 + chosen).int()
     return [
         torch.where(is_open & ~is_singular & (rows >= j) & (columns >= j), reduced, a),
@@ -92,7 +93,7 @@ def _backward(i: Tensor, x: Tensor, lower: Tensor, swaps: Tensor) -> list[Tensor
 
 @decomposes_real(aten.linalg_ldl_solve.default)
 def _ldl_solve(packed: Tensor, pivots: Tensor, b: Tensor, *, hermitian: bool = False) -> Tensor:
-    size, rows, pivots = packed.size(-1), row_numbers(packed), pivots.long()[..., None]
+    size, rows, pivots = packed.size(-1), torch.arange(packed.size(-1))[:, None], pivots.long()[..., None]
     require(
         (pivots != 0) & (pivots.abs() <= size), "ldl_solve: pivots must be between 1 and the number of rows"
     )

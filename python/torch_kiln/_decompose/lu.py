@@ -39,7 +39,7 @@ class _Factors(NamedTuple):
 
 
 def _unpermuted(a: Tensor) -> Tensor:
-    return row_numbers(a).expand(*a.shape[:-1], 1)
+    return torch.arange(a.size(-2))[:, None].expand(*a.shape[:-1], 1)
 
 
 def _factor(a: Tensor, pivot: bool = True) -> _Factors:
@@ -75,12 +75,12 @@ def _order_from(op: str, packed: Tensor, pivots: Tensor, *, inverse: bool = Fals
     height = packed.size(-2)
     require((pivots >= 1) & (pivots <= height), f"{op}: pivots must be between 1 and the number of rows")
     partners = (pivots.long() - 1).clamp(0, height - 1)[..., None]
-    unpermuted = row_numbers(packed).expand(*pivots.shape[:-1], height, 1)
+    unpermuted = torch.arange(height)[:, None].expand(*pivots.shape[:-1], height, 1)
     return repeat(steps_for(pivots, pivots.size(-1)), swap, [unpermuted], [partners])[0]
 
 
 def _permutation_matrix(order: Tensor, dtype: torch.dtype) -> Tensor:
-    return row_major((row_numbers(order) == order.mT).to(dtype))
+    return row_major((_unpermuted(order) == order.mT).to(dtype))
 
 
 def _triangles(packed: Tensor) -> tuple[Tensor, Tensor]:
@@ -165,7 +165,7 @@ def _determinant_factors(a: Tensor) -> tuple[Tensor, Any]:
     # Eager also factors the transpose, so the same pivots cancel to 0.
     packed, pivots, *_ = _factor(a.mT)
     diagonal = packed.diagonal(0, -2, -1)
-    return torch.where(pivots == column_numbers(a) + 1, diagonal, -diagonal), (packed, pivots)
+    return torch.where(pivots == torch.arange(1, a.size(-1) + 1), diagonal, -diagonal), (packed, pivots)
 
 
 @decomposes_real(aten._linalg_det.default)

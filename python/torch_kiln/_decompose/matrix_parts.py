@@ -43,11 +43,13 @@ def shorter_side(a: torch.Tensor) -> Any:
 
 
 def row_numbers(a: torch.Tensor) -> torch.Tensor:
-    return torch.arange(a.size(-2))[:, None]
+    """For use within a loop. IREE fails on an arange that loops share with the ops around them,
+    and int32 keeps this one apart from those."""
+    return torch.arange(a.size(-2), dtype=torch.int32)[:, None]
 
 
 def column_numbers(a: torch.Tensor) -> torch.Tensor:
-    return torch.arange(a.size(-1))
+    return torch.arange(a.size(-1), dtype=torch.int32)
 
 
 def row(a: torch.Tensor, i: torch.Tensor) -> torch.Tensor:
@@ -80,7 +82,7 @@ def identity(a: torch.Tensor, height: Any, width: Any) -> torch.Tensor:
 
 
 def symmetric_from_lower(a: torch.Tensor) -> torch.Tensor:
-    return torch.where(row_numbers(a) >= column_numbers(a), a, a.mT)
+    return torch.where(torch.arange(a.size(-2))[:, None] >= torch.arange(a.size(-1)), a, a.mT)
 
 
 def broadcast_to_batch_of(x: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
