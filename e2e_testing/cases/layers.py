@@ -1,1 +1,64 @@
 """Pooling, resampling, recurrent layers and losses."""
+
+import math
+
+import torch.nn.functional as F
+from torch import nn
+
+from ..framework import between, case, exactly, floats, ints, module_case
+
+
+def pool_and_unpool(x, special_values, samples):
+    pooled, indices = F.max_pool2d(x, 2, return_indices=True)
+    return (
+        F.max_unpool2d(pooled, indices, 2, output_size=(5, 7)),
+        F.adaptive_max_pool2d(x, (3, 4), return_indices=True),
+        F.adaptive_max_pool1d(special_values, 3, return_indices=True),
+        F.fractional_max_pool2d(x[:1], 2, (2, 3), return_indices=True, _random_samples=samples),
+    )
+
+
+case(
+    "layers_pool_and_unpool",
+    pool_and_unpool,
+    floats("n", 2, 5, 7),
+    exactly([[1, 1, 0, math.nan, math.nan, -math.inf, -math.inf, -math.inf]]),
+    between(0, 1, 1, 2, 2),
+)
+case("layers_adaptive_max_pool_dynamic", lambda x: F.adaptive_max_pool2d(x, (3, 2)), floats(2, "m", "s"))
+case(
+    "layers_antialias",
+    lambda x: [F.interpolate(x, (3, 11), mode=mode, antialias=True) for mode in ("bicubic", "lanczos")],
+    floats(1, 2, "s", 5),
+)
+case(
+    "layers_grid_sample",
+    lambda image, grid, volume, points: (
+        F.grid_sample(image, grid, "bicubic", "reflection", align_corners=False),
+        F.grid_sample(image, grid, "nearest", "border", align_corners=True),
+        F.grid_sample(volume, points, align_corners=False),
+    ),
+    floats("n", 2, "m", 5),
+    between(-2, 2, "n", 2, 3, 2),
+    floats(1, 2, 3, 4, 2),
+    between(-1.5, 1.5, 1, 2, 2, 2, 3),
+)
+case(
+    "layers_embedding_bag",
+    lambda ids, weight, offsets, scales: (
+        F.embedding_bag(ids, weight, offsets, mode="sum", per_sample_weights=scales),
+        F.embedding_bag(ids, weight, offsets, mode="mean", padding_idx=1),
+        F.embedding_bag(ids, weight, offsets, mode="max"),
+    ),
+    ints(0, 5, "s"),
+    floats(5, 3),
+    exactly([0, 2, 2, 7]),
+    floats("s"),
+)
+case(
+    "layers_embedding_max_norm",
+    lambda ids, w: F.embedding(ids, w, max_norm=1.5),
+    ints(0, 6, "n", 2),
+    floats(6, 3),
+)
+module_case("layers_bilinear", lambda: nn.Bilinear(3, 4, 2), floats("n", 3), floats("n", 4))

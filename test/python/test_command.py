@@ -49,8 +49,14 @@ def stateful():
     shapes = ({"ids": {0: 3 * torch.export.Dim("groups")}},)
     return torch.export.export(Stateful(), ({"ids": ids.repeat(2)},), dynamic_shapes=shapes)
 
+@torch.library.custom_op("kiln_models::custom", mutates_args=())
+def custom(x: torch.Tensor) -> torch.Tensor:
+    return x + 1
+
+custom.register_fake(lambda x: torch.empty_like(x))
+
 def unsupported(x):
-    return torch.special.bessel_j0(x)
+    return torch.ops.kiln_models.custom(x)
 """
 HELPER_AND_MAIN = """
 func.func private @helper(%x: !torch.vtensor<[?,4],f32>) -> !torch.vtensor<[?,4],f32> {
@@ -205,7 +211,7 @@ def test_the_ir_of_every_stage_is_kept_even_if_the_code_is_cached():
         ("compile kiln_models:linear 2x4xf33", 2, "not a file, a type"),
         ("compile junk.mlir -o ./junk.mlir", 2, "would replace the model"),
         ("run junk.kiln --backend cpu", 2, "compiled already"),
-        ("compile kiln_models:unsupported 2xf32 -o kept.kiln", 1, "bessel_j0(x)"),
+        ("compile kiln_models:unsupported 2xf32 -o kept.kiln", 1, "kiln_models.custom(x)"),
         ("compile kiln_models:absent", 1, "no attribute 'absent'"),
         ("compile absent:model", 1, "No module named 'absent'"),
         ("compile absent.pt2", 1, "no such file"),

@@ -7,7 +7,7 @@ from typing import Any
 from torch._C import DispatchKey
 from torch._ops import OpOverload
 
-_KEYS = (DispatchKey.CompositeImplicitAutograd, DispatchKey.Autograd)  # type: ignore[attr-defined]
+_KEYS = (DispatchKey.CompositeImplicitAutograd, DispatchKey.Autograd)
 _EXPANSIONS: dict[OpOverload, Callable[..., Any]] = {}
 
 

@@ -55,7 +55,8 @@ def _grid_sample(x: torch.Tensor, grid: torch.Tensor, mode: int, padding: int, a
     sampler = _Sampler(mode, padding, aligns_corners, is_volume=x.dim() == 5)
     if sampler.is_volume and mode == _CUBIC:
         refuse("aten.grid_sampler_3d", "bicubic interpolation takes only images")
-    first, *others = reversed(widened(grid).flatten(1, -2).unbind(-1))
+    # Positions stay in 16-bit floats, whose rounding decides which pixels eager reads.
+    first, *others = reversed(grid.flatten(1, -2).unbind(-1))
     position, is_inside, weight = sampler.taps(first, x.size(2))
     for coordinate, length in zip(others, x.shape[3:], strict=True):
         own_position, is_own_inside, own_weight = sampler.taps(coordinate, length)

@@ -27,7 +27,7 @@ def linear(distance: torch.Tensor) -> torch.Tensor:
 def cubic(distance: torch.Tensor, slope: float = -0.75) -> torch.Tensor:
     """Keys's kernel, with its slope at a distance of 1."""
     d = distance.abs()
-    outer = torch.where(d < 2, (((d - 5) * d + 8) * d - 4) * slope, 0)
+    outer = torch.where(d < 2, ((slope * d - 5 * slope) * d + 8 * slope) * d - 4 * slope, 0)
     return torch.where(d < 1, ((slope + 2) * d - (slope + 3)) * d * d + 1, outer)
 
 
@@ -152,6 +152,15 @@ def _resize_bytes(x: torch.Tensor, axis: _Axis, taps: Taps, is_ragged: bool) -> 
     return ((total + unit // 2) // unit).clamp(0, 255)
 
 
+def _as_eager_rounds(weights: torch.Tensor, x: torch.Tensor, size: Sequence[Any]) -> torch.Tensor:
+    """For 16-bit floats. Only the linear kernel that takes shortcuts keeps its weights in float32."""
+    rounded = weights.to(x.dtype)
+    if weights.size(1) != 2:
+        return rounded.float()
+    right = rounded[:, 1:]
+    return torch.where(_takes_shortcuts(x, size), weights, torch.cat([1 - right, right], 1))
+
+
 def _filter(
     kernel: Kernel,
     radius: int,
@@ -168,8 +177,10 @@ def _filter(
             continue
         dtype = torch.float64 if is_bytes else result.dtype
         step = axis.step_unless_kept(dtype) if antialias or is_bytes or radius == 1 else axis.step(dtype)
-        taps = (_area_taps if antialias else _point_taps)(axis, kernel, radius, step)
-        result = (_resize_bytes if is_bytes else _weighted_sum)(result, axis, taps, antialias)
+        positions, weights = (_area_taps if antialias else _point_taps)(axis, kernel, radius, step)
+        if x.dtype.itemsize == 2 and not antialias:
+            weights = _as_eager_rounds(weights, x, size)
+        result = (_resize_bytes if is_bytes else _weighted_sum)(result, axis, (positions, weights), antialias)
     return _like(x, result)
 
 

@@ -92,10 +92,11 @@ def _by_recurrence(family: Function, x: Any, n: Any) -> torch.Tensor:
     return in_floats(lambda x, n: family(x, _degree(n), count), x, n)
 
 
-for _name, _family in [
-    ("hermite_polynomial_h", functools.partial(_hermite, 2)),
-    ("hermite_polynomial_he", functools.partial(_hermite, 1)),
-    ("laguerre_polynomial_l", _laguerre),
-    ("legendre_polynomial_p", _legendre),
-]:
+_FAMILIES: dict[str, Function] = {
+    "hermite_polynomial_h": functools.partial(_hermite, 2),
+    "hermite_polynomial_he": functools.partial(_hermite, 1),
+    "laguerre_polynomial_l": _laguerre,
+    "legendre_polynomial_p": _legendre,
+}
+for _name, _family in _FAMILIES.items():
     decomposes(*_overloads(_name))(functools.partial(_by_recurrence, _family))

@@ -44,7 +44,7 @@ def _scan(cell: Cell, x: torch.Tensor, state: Tensors, weights: Tensors, has_bia
         return outputs.index_put([t[None]], hidden[None]), hidden, *memory
 
     outputs = x.new_zeros(x.size(0), *state[0].shape)
-    fixed = [linear(x, input_weight, input_bias), hidden_weight, hidden_bias, *projection]
+    fixed: list[Any] = [linear(x, input_weight, input_bias), hidden_weight, hidden_bias, *projection]
     return repeat(x.size(0), step, [outputs, *state], fixed)
 
 
@@ -86,5 +86,5 @@ _CELLS: dict[Any, Cell] = {
     aten.rnn_tanh.input: lambda inner, hidden, _: [(inner + hidden).tanh()],
     aten.rnn_relu.input: lambda inner, hidden, _: [(inner + hidden).relu()],
 }
-for _op, _unrolled in get_decompositions(list(_CELLS)).items():
-    expands(_op, functools.partial(_network, _unrolled, _CELLS[_op]))
+for _op, _cell in _CELLS.items():
+    expands(_op, functools.partial(_network, get_decompositions([_op])[_op], _cell))
