@@ -106,6 +106,13 @@ def _unpacked_like(value: Any, traced: Any) -> Any:
     return unpacked(value) if _is_complex(traced) else value
 
 
+def _selects_part(node: torch.fx.Node) -> bool:
+    """This is how `z.real` and `z.imag` are traced."""
+    if node.target != aten.select.int or getattr(node.args[0], "target", None) != aten.view_as_real.default:
+        return False
+    return node.args[1] in (-1, node.meta["val"].dim()) and node.args[2] in (0, 1)
+
+
 def run_on_parts(module: torch.fx.GraphModule, *inputs: Any) -> Any:
     """Runs a graph that changes nothing in place. Call this inside a trace."""
     remaining, values = iter(inputs), dict[torch.fx.Node, Any]()
@@ -119,6 +126,9 @@ def run_on_parts(module: torch.fx.GraphModule, *inputs: Any) -> Any:
                 value = operator.attrgetter(node.target)(module)
                 is_graph = isinstance(value, torch.fx.GraphModule)
                 values[node] = _as_function(value) if is_graph else value
+            elif _selects_part(node):
+                z = values[node.all_input_nodes[0].all_input_nodes[0]]
+                values[node] = z.imag if args[2] else z.real
             elif isinstance(node.target, OpOverload):
                 values[node] = _computed(node, node.target, args, kwargs)
             elif isinstance(node.target, HigherOrderOperator):

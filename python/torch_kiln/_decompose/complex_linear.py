@@ -9,7 +9,7 @@ import torch
 from torch.fx.experimental.symbolic_shapes import guard_int
 from torch.utils import _pytree as pytree
 
-from .complex_parts import Call, Complex, as_complex, cast, computes, product, unpacked, where
+from .complex_parts import Call, Complex, as_complex, cast, computes, product, unpacked
 from .registry import aten, refuse
 
 _DATA = {"self", "input", "tensors", "weight", "src", "source", "other", "values", "grad_in"}
@@ -126,21 +126,21 @@ def _add_product(call: Call, bias: Complex, z: Complex, w: Complex, beta: Any = 
     return result if beta == 0 else result + (bias if beta == 1 else bias * call.operand(beta))
 
 
-def _running_products(z: Complex, dim: int) -> Complex:
+def _running_products(z: Complex, dim: int, step: int = 1) -> Complex:
     """Each step doubles the number of factors."""
-    length = guard_int(z.real.size(dim))
-    for step in (1 << bit for bit in range(max(length - 1, 0).bit_length())):
-        earlier = Complex(z.real.roll(step, dim), z.imag.roll(step, dim))
-        has_earlier = (torch.arange(length) >= step).reshape(-1, *[1] * (z.real.dim() - dim - 1))
-        z = where(has_earlier, z * earlier, z)
-    return z
+    if (rest := guard_int(z.real.size(dim)) - step) <= 0:
+        return z
+    done = z.map(lambda part: part.narrow(dim, 0, step))
+    later = z.map(lambda part: part.narrow(dim, step, rest)) * z.map(lambda part: part.narrow(dim, 0, rest))
+    z = Complex(torch.cat([done.real, later.real], dim), torch.cat([done.imag, later.imag], dim))
+    return _running_products(z, dim, 2 * step)
 
 
 @computes(aten.cumprod.default)
 def _cumprod(call: Call, x: Any, dim: int, dtype: torch.dtype | None = None) -> Any:
     if not isinstance(z := cast(x, call.result), Complex):
         return z.cumprod(dim, dtype=dtype)
-    return _running_products(z, dim % z.real.dim()) if z.real.dim() else z
+    return _running_products(z, dim) if z.real.dim() else z
 
 
 def _product_of_rows(z: Complex) -> Complex:

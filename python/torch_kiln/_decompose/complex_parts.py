@@ -21,7 +21,8 @@ class Complex:
         return Complex(function(self.real), function(self.imag))
 
     def packed(self) -> torch.Tensor:
-        return torch.stack([self.real, self.imag], -1)
+        # Unlike a stack, this fuses with the ops that compute the parts.
+        return torch.where(torch.arange(2) == 0, self.real.unsqueeze(-1), self.imag.unsqueeze(-1))
 
     def conj(self) -> "Complex":
         return Complex(self.real, -self.imag)
@@ -66,7 +67,8 @@ class Complex:
 
 
 def unpacked(x: torch.Tensor) -> Complex:
-    return Complex(x.select(-1, 0), x.select(-1, 1))
+    # No slices, since IREE cannot gather from one whose last stride is not 1.
+    return Complex(*(x.index_select(-1, torch.full((1,), part)).squeeze(-1) for part in (0, 1)))
 
 
 def where(condition: torch.Tensor, chosen: Complex, other: Complex) -> Complex:
