@@ -53,11 +53,14 @@ static Scalar logarithm(Scalar x, double base) {
 
 /// TOSA casts int64 only to and from int32, so wide values go in parts.
 static Scalar wideToFloat(Scalar x, Type type, Type int32) {
+  // Parts of one sign cannot cancel, in whatever order a device adds them.
+  Scalar size = (x < 0).select(-x, x);
   auto part = [&](int shift, bool masked) {
-    Scalar bits = x.apply<arith::ShRSIOp>(x.like(shift));
+    Scalar bits = size.apply<arith::ShRSIOp>(x.like(shift));
     return (masked ? bits & x.like(0xffff) : bits).to(int32).to(type) * std::ldexp(1.0, shift);
   };
-  return part(32, false) + part(16, true) + part(0, true);
+  Scalar sum = magnitude(part(32, false)) + part(16, true) + part(0, true);
+  return (x < 0).select(-sum, sum);
 }
 
 static Scalar floatToWide(Scalar x, Type type, Type int32) {

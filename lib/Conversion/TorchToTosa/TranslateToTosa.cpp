@@ -13,6 +13,25 @@ namespace kiln {
 
 namespace kiln::to_tosa {
 
+/// Gives the regions of TOSA's control flow their own copies of the constants that CSE has shared.
+static void isolate(Region *region) {
+  if (!isa<tosa::WhileOp, tosa::IfOp>(region->getParentOp()))
+    return;
+  IRMapping copies;
+  auto b = OpBuilder::atBlockBegin(&region->front());
+  std::function<Value(Value)> inside = [&](Value value) {
+    if (Operation *op = value.getDefiningOp(); op && !copies.contains(value)) {
+      llvm::for_each(op->getOperands(), inside);
+      b.clone(*op, copies);
+    }
+    return copies.lookupOrDefault(value);
+  };
+  SetVector<Value> shared;
+  getUsedValuesDefinedAbove(*region, *region, shared);
+  for (Value value : shared)
+    replaceAllUsesInRegionWith(value, inside(value), *region);
+}
+
 /// More than one sweep, since a size may be measured just before the op that gives its tensor.
 static void eraseDeadOps(func::FuncOp function) {
   for (bool changed = true; std::exchange(changed, false);) {
@@ -169,6 +188,8 @@ struct TranslateToTosa : impl::TranslateToTosaBase<TranslateToTosa> {
     IRRewriter rewriter(&getContext());
     DominanceInfo dominance;
     eliminateCommonSubExpressions(rewriter, dominance, function);
+    function.walk(isolate);
+    eraseDeadOps(function);
     separateResults(body.getTerminator());
     function.walk([&](Operation *op) {
       StringRef dialect = op->getName().getDialectNamespace();
