@@ -63,7 +63,9 @@ def _call_of(node: torch.fx.Node, op: OpOverload) -> Call:
     results = [x.dtype for x in pytree.tree_leaves(node.meta.get("val")) if isinstance(x, torch.Tensor)]
     result = promoted = results[0] if results else torch.complex64
     if not result.is_complex:
-        given = [x for x in _traced(node.args[:2]) if isinstance(x, torch.Tensor | int | float | complex)]
+        given: list[Any] = [
+            x for x in _traced(node.args[:2]) if isinstance(x, torch.Tensor | int | float | complex)
+        ]
         is_binary = op.overloadpacket in (aten.eq, aten.ne) and len(given) == 2
         promoted = torch.result_type(*given) if is_binary else getattr(given and given[0], "dtype", result)
     return Call(op, result, promoted)

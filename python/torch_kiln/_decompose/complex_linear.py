@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -170,7 +170,7 @@ def _var(call: Call, z: Complex, *args: Any, **kwargs: Any) -> torch.Tensor:
 
 
 @computes(aten.var_mean.correction)
-def _var_mean(call: Call, z: Complex, dim: Sequence[int] | None = None, **kwargs: Any) -> Any:
+def _var_mean(call: Call, z: Complex, dim: list[int] | None = None, **kwargs: Any) -> Any:
     keepdim = kwargs.get("keepdim", False)
     return _var(call, z, dim, **kwargs), z.map(lambda part: part.mean(dim, keepdim))
 
