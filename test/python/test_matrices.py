@@ -35,4 +35,4 @@ def test_bad_values_raise(function, bad, message):
 @pytest.mark.parametrize("function", [linalg.svd, linalg.eigh])
 def test_vectors_are_refused(function):
     with pytest.raises(torch_kiln.LoweringError, match="no_unique_sign"):
-        torch_kiln.lower(function, (SINGULAR,))
+        torch_kiln.compile(function, (SINGULAR,), backend="reference")
