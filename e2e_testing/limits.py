@@ -6,6 +6,7 @@ from torch_kiln import LoweringError
 
 TOSA_ON_IREE = ("tosa", "tosa_vulkan", "tosa_cuda")
 TOSA = (*TOSA_ON_IREE, "reference_model", "tosa_ptx")
+DYNAMIC_TOSA_LOOP = "IREE cannot compile a TOSA loop that carries a tensor of dynamic size"
 Limit = tuple[str, type[Exception]]
 
 _LIMITS: dict[tuple[str, str], Limit] = {}

@@ -16,6 +16,7 @@ import torch
 import torch_kiln
 from torch_kiln._capture import Model, capture
 from torch_kiln._lower import lower_captured
+from torch_kiln._runtime.arrays import as_real
 
 _TOOL = Path(sysconfig.get_path("scripts")) / "tosa_reference_model"
 
@@ -30,6 +31,8 @@ def _to_numpy(tensor: torch.Tensor, declared: str) -> np.ndarray:
 def _to_torch(array: np.ndarray, dtype: torch.dtype) -> torch.Tensor:
     if dtype == torch.bfloat16 and array.itemsize == 2:
         return torch.from_numpy(array.view(np.int16)).view(dtype)
+    if dtype.is_complex:
+        return torch.view_as_complex(torch.from_numpy(array).to(dtype.to_real()))
     return torch.from_numpy(array).to(dtype)
 
 
@@ -42,7 +45,7 @@ def run_module(
         folder = Path(name)
         torch_kiln.save_tosa(module, folder / "model.tosa")
         for index, (tensor, spelled) in enumerate(zip(inputs, declared, strict=True)):
-            np.save(folder / f"input{index}.npy", _to_numpy(tensor.contiguous(), spelled))
+            np.save(folder / f"input{index}.npy", _to_numpy(as_real(tensor).contiguous(), spelled))
 
         def listed(pattern: str, count: int) -> list[str]:
             return [pattern.format(index) for index in range(count)]

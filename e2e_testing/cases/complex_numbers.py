@@ -7,7 +7,7 @@ import torch
 from torch import fft
 from torch.utils import _pytree as pytree
 
-from ..framework import Input, case, exactly, floats
+from ..framework import Input, case, exactly, floats, module_case
 
 
 def complex_case(name: str, function: Callable[..., Any], *inputs: Input) -> None:
@@ -88,3 +88,8 @@ complex_case(
 complex_case("fft_large_prime", lambda z: fft.ifft(z, dim=0, norm="ortho"), floats(67, "n", 2))
 complex_case("fft_float64", lambda z: fft.fft(z, norm="ortho"), floats(2 * 71, 2, dtype=torch.float64))
 complex_case("stft_and_istft", spectrogram_and_back, floats(2, "s", 2))
+module_case(
+    "complex_arguments_and_weights",
+    lambda: torch.nn.Linear(4, 3, dtype=torch.complex64),
+    Input(("n", 4), lambda sizes: torch.randn(sizes, dtype=torch.complex64)),
+)

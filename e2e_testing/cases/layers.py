@@ -2,10 +2,14 @@
 
 import math
 
+import torch
 import torch.nn.functional as F
 from torch import nn
 
+from torch_kiln import LoweringError
+
 from ..framework import between, case, exactly, floats, ints, module_case
+from ..limits import TOSA_ON_IREE, limit
 
 
 def pool_and_unpool(x, special_values, samples):
@@ -62,3 +66,48 @@ case(
     floats(6, 3),
 )
 module_case("layers_bilinear", lambda: nn.Bilinear(3, 4, 2), floats("n", 3), floats("n", 4))
+case(
+    "layers_scale_dynamic",
+    lambda x: (
+        F.interpolate(x, scale_factor=1.5),
+        F.interpolate(x, scale_factor=(0.7, 1.5), mode="bilinear"),
+    ),
+    floats(1, 2, "s", "m"),
+)
+case(
+    "layers_scale_keeps_or_doubles_size",
+    lambda x: [F.interpolate(x, scale_factor=(1.1, 2.1), mode=mode) for mode in ("nearest", "bilinear")],
+    floats(1, 2, 4, 5),
+)
+case(
+    "layers_resize_bytes",
+    lambda x: (
+        F.interpolate(x, (5, 9), mode="bicubic"),
+        F.interpolate(x, (5, 3), mode="bilinear", antialias=True),
+    ),
+    ints(0, 256, 1, 2, "s", 7, dtype=torch.uint8),
+)
+case(
+    "layers_ctc_loss",
+    lambda x, targets, steps, lengths: F.ctc_loss(
+        x.log_softmax(2), targets, steps, lengths, reduction="none"
+    ),
+    floats("s", 4, 3),
+    exactly([[1, 1, 2], [2, 1, 0], [1, 1, 1], [0, 0, 0]]),
+    exactly([9, 5, 4, 3]),
+    exactly([3, 2, 3, 0]),
+)
+module_case(
+    "layers_lstm_dynamic_length",
+    lambda: nn.LSTM(3, 4, num_layers=2, bidirectional=True, proj_size=2, batch_first=True),
+    floats("n", "m", 3),
+)
+module_case("layers_gru_dynamic_length", lambda: nn.GRU(3, 4, bias=False), floats("m", 2, 3))
+limit(
+    "IREE cannot compile a TOSA loop that carries a tensor of dynamic size",
+    (*TOSA_ON_IREE, "tosa_ptx"),
+    LoweringError,
+    "layers_ctc_loss",
+    "layers_lstm_dynamic_length",
+    "layers_gru_dynamic_length",
+)

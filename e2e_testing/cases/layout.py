@@ -88,3 +88,21 @@ case(
     lambda x: (x + torch.tensor([1.0, 2.0]), torch.tensor([True, False]), torch.tensor(3)),
     floats(2),
 )
+case(
+    "as_strided",
+    lambda x: (
+        x.as_strided((2, 3), (1, 2), 1),
+        (x.T * 2).as_strided((5,), (2,)),
+        x[1].as_strided((2, 3), (4, 1)),
+    ),
+    floats(3, 4),
+)
+
+
+def clear_diagonal(x):
+    y = x + 1
+    y.as_strided((3,), (5,)).zero_()
+    return y
+
+
+case("as_strided_write", clear_diagonal, floats(3, 4))

@@ -3,8 +3,12 @@
 import math
 
 import torch
+from torch._higher_order_ops.scan import scan
+
+from torch_kiln import LoweringError
 
 from ..framework import case, exactly, floats, ints
+from ..limits import DYNAMIC_TOSA_LOOP, TOSA_ON_IREE, limit
 
 
 def assign(x, index, value):
@@ -67,4 +71,30 @@ case(
     "positions_compared",
     lambda x: [getattr(torch.arange(x.size(0)) - 3, name)(2) for name in ("lt", "le", "gt", "ge")],
     floats("s"),
+)
+
+
+def recurrence(first, rows, weight):
+    def step(state, row):
+        state = (state @ weight + row).tanh()
+        return state, state.sum()
+
+    return scan(step, first, rows)
+
+
+case("scan", recurrence, floats(4), floats(5, 4), floats(4, 4))
+case("scan_dynamic", recurrence, floats(4), floats("s", 4), floats(4, 4))
+case(
+    "loop_with_two_dynamic_results",
+    lambda n, x: torch.while_loop(
+        lambda i, a, b: i < n, lambda i, a, b: (i + 1, a + b, b * 0.5), (torch.zeros_like(n), x, x + 1)
+    ),
+    *(ints(2, 6), floats("n", "m")),
+)
+limit(
+    DYNAMIC_TOSA_LOOP,
+    (*TOSA_ON_IREE, "tosa_ptx"),
+    LoweringError,
+    "loop_with_two_dynamic_results",
+    "scan_dynamic",
 )

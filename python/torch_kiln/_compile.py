@@ -77,7 +77,7 @@ class _Trace:
             program = build.through_linalg(self._source, self._weights, self.interface, self._toolchain)
             self._source, self._weights = "", {}
             return program
-        shapes = [leaf.shape for leaf in arguments.leaves if isinstance(leaf, torch.Tensor)]
+        shapes = [arrays.as_real(leaf).shape for leaf in arguments.leaves if isinstance(leaf, torch.Tensor)]
         lowered = build.lowered_to_tosa(self._source, self._tosa, shapes)
         guards = tuple(f"{symbol} == {value}" for symbol, value in symbols.items())
         interface = dataclasses.replace(self.interface, guards=guards)

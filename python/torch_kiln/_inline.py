@@ -7,6 +7,7 @@ import torch
 import torch_mlir.ir as ir
 
 from ._capture.weights import Weight
+from ._runtime.arrays import as_real
 from ._runtime.code import converted
 
 # The op that makes a constant, and the attribute that holds its value.
@@ -14,7 +15,7 @@ _CONSTANT_OPS = {"linalg": ("arith.constant", "value"), "tosa": ("tosa.const", "
 
 
 def _elements(weight: Weight, argument_type: ir.Type) -> ir.Attribute:
-    tensor = weight.tensor.detach()
+    tensor = as_real(weight.tensor.detach())
     if isinstance(argument_type, ir.RankedTensorType):
         stored, tensor = argument_type, converted(tensor, str(argument_type.element_type))
     else:

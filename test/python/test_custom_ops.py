@@ -44,3 +44,9 @@ def test_kept_ops_stay_whole():
 def test_sparse_result_is_refused():
     with pytest.raises(torch_kiln.LoweringError, match="only dense tensors"):
         torch_kiln.compile(torch.Tensor.to_sparse, (X,))
+
+
+def test_as_strided_needs_plain_arguments():
+    compiled = torch_kiln.compile(lambda x: x.as_strided((2,), (1,)), (X,), backend="reference")
+    with pytest.raises(torch_kiln.ArgumentError, match="uses as_strided"):
+        compiled(X.T)

@@ -108,9 +108,7 @@ def test_lines_are_found_through_scripts_and_exports(wrap):
 def test_a_file_name_stays_text():
     path = 'dir with: "quotes" é/model\\1.py'
     with pytest.raises(LoweringError) as raised:
-        torch_kiln.compile(
-            eval(compile("lambda x: torch.ops.mine.first(x)", path, "eval")), (torch.ones(2),)
-        )
+        torch_kiln.compile(eval(compile("lambda x: torch.ops.mine.first(x)", path, "eval")), (torch.ones(2),))
     assert f"at {path}:1" in str(raised.value)
 
 

@@ -38,7 +38,8 @@ static Lowered reinterpret(Builder &b, Tensor input) {
   Type dtype = b.resultDtype();
   if (input.dtype().getIntOrFloatBitWidth() != dtype.getIntOrFloatBitWidth())
     return refuse("the two dtypes must be equally wide");
-  return b.generate(input.shape(), dtype, [&](const Indices &at) { return input[at].bitcast(dtype); });
+  return b.generate(input.shape(), dtype,
+                    [&](const Indices &at) { return input[at].bitcast(dtype); });
 }
 
 static Lowered literal(Builder &b, Operation *op) {

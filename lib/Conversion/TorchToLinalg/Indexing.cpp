@@ -222,7 +222,8 @@ static Lowered scatter(Builder &b, Tensor input, Dim dim, Tensor index, Tensor s
 }
 
 static Lowered scatterNumber(Builder &b, Tensor input, Dim dim, Tensor index, Scalar number) {
-  return scatter<Update::Replace>(b, input, dim, index, b.fill(index.shape(), number.to(input.dtype())));
+  return scatter<Update::Replace>(b, input, dim, index,
+                                  b.fill(index.shape(), number.to(input.dtype())));
 }
 
 static Lowered scatterReduce(Builder &b, Tensor input, Dim dim, Tensor index, Tensor source,
@@ -249,6 +250,15 @@ Tensor Builder::scatter(const Tensor &target, const Tensor &indices, const Tenso
                         Update update) {
   if (target.isEmpty() || updates.isEmpty())
     return target;
+  // A loop of one step would leave a bare tensor.insert, which IREE gets wrong.
+  if (indices.size(1).is(1)) {
+    Type wide = update == Update::Replace ? target.dtype() : torch::computeDtype(target.dtype());
+    return generate(target.shape(), target.dtype(), [&](const Indices &at) {
+      Scalar row = indices[{at[0], 0}].to(torch::int64Dtype(context)), old = target[at].to(wide);
+      return equal(row, scalar(at[1]))
+          .select(updated(update, old, updates[at.with(1, 0)].to(wide)), old);
+    });
+  }
   auto values = [&](const Indices &sizes) {
     return llvm::map_to_vector(sizes, [&](const Size &size) { return size.materialize(*this); });
   };

@@ -103,11 +103,12 @@ public:
       Scalar neutral = kind == Update::Max   ? Scalar::lowest(*this, wide)
                        : kind == Update::Min ? Scalar::highest(*this, wide)
                                              : constant(kind == Update::Add ? 0 : 1, wide);
-      Tensor totals = reduce(fill(target.shape(), neutral), {indices.size(1)},
-                             [&](const Indices &at, const Indices &update, Scalar total) {
-                               Scalar element = updates[at.with(1, update[0])].to(wide);
-                               return updated(kind, total, hits(at, update).select(element, neutral));
-                             });
+      Tensor totals =
+          reduce(fill(target.shape(), neutral), {indices.size(1)},
+                 [&](const Indices &at, const Indices &update, Scalar total) {
+                   Scalar element = updates[at.with(1, update[0])].to(wide);
+                   return updated(kind, total, hits(at, update).select(element, neutral));
+                 });
       return generate(target.shape(), target.dtype(), [&](const Indices &at) {
         return updated(kind, target[at].to(wide), totals[at]);
       });

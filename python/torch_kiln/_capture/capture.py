@@ -15,7 +15,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, f
 from torch.utils import _pytree as pytree
 
 from .._decompose import Table, decomposition_table
-from .._decompose.spectrograms import traceable_spectrograms
+from .._decompose.strides import READING_STRIDES
 from .._runtime.arrays import as_real, dtype_name
 from .._runtime.interface import Interface, Output
 from .._stages import announce
@@ -31,6 +31,7 @@ from .model import Model
 from .python_state import PythonState
 from .randomness import RandomSource
 from .results import ResultTemplate
+from .scans import rewrite_scans
 from .settings import tracing_settings
 from .value_reads import ValueReads
 from .weights import Weight, lift_weights
@@ -223,6 +224,7 @@ def _capture(
     if kept:
         kept_ops.hide(traced, kept)
         traced = _trace(traced, inputs, FIRST_TRACE)
+    rewrite_scans(traced)
     weights = lift_weights(traced, model.module, host)
     inputs += [fakes.mode.from_tensor(weight.tensor.detach(), static_shapes=True) for weight in weights]
     # The first trace has recorded autocast's casts.
@@ -250,6 +252,12 @@ def _capture(
         outputs=tuple(map(_output, outputs)),
         results=results,
         mutated=tuple(map(graph.find_nodes(op="placeholder").index, mutated)),
+        reads_strides=any(
+            node.target in READING_STRIDES
+            for module in traced.modules()
+            if isinstance(module, torch.fx.GraphModule)
+            for node in module.graph.nodes
+        ),
     )
     return Captured(functional, frozen, interface, arguments.structure)
 
@@ -267,7 +275,7 @@ def capture(
     arguments.key()
     announce("tracing")
     try:
-        with tracing_settings(), traceable_spectrograms():
+        with tracing_settings():
             fakes = FakeInputs(arguments, dynamic_shapes, as_given=as_given)
             try:
                 return _capture(model, arguments, fakes, kept, with_seed)

@@ -9,6 +9,7 @@ from torch._ops import OpOverload, OpOverloadPacket
 from torch.fx.experimental.symbolic_shapes import guard_bool, statically_known_true
 
 from .._decompose import Table
+from .._decompose.strides import scatter_to_memory, view_of_memory
 from ..errors import ArgumentError
 
 aten = torch.ops.aten
@@ -50,6 +51,11 @@ def _restride_single_elements(x: torch.Tensor, size: Any, stride: Any, storage_o
     return x if is_same_size and differing and all(n == 1 for n in differing) else NotImplemented
 
 
+def _as_strided(*args: Any) -> Any:
+    same = _restride_single_elements(*args)
+    return view_of_memory(*args) if same is NotImplemented else same
+
+
 def _split_dynamic(x: torch.Tensor, size: Any, dim: int = 0) -> Any:
     length = x.size(dim)
     if isinstance(length, int) and isinstance(size, int):
@@ -64,7 +70,11 @@ def _compare_in_default_dtype(op: OpOverload, x: torch.Tensor, number: Any) -> A
 
 
 FIRST_TRACE: Table = {
-    aten.as_strided.default: _restride_single_elements,
+    aten.as_strided.default: _as_strided,
+    aten.as_strided_copy.default: lambda *args: aten.as_strided(*args).clone(
+        memory_format=torch.contiguous_format
+    ),
+    aten.as_strided_scatter.default: scatter_to_memory,
     aten.as_strided_.default: _restride_single_elements,
     aten.split.Tensor: _split_dynamic,
     # The torch dialect takes the default dtype to be float32, and a result of bool cannot say otherwise.

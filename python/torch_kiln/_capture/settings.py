@@ -9,6 +9,8 @@ import torch
 import torch._dynamo.config as dynamo_config
 import torch.fx.experimental._config as shape_config
 
+from .._decompose.composites import our_expansions
+
 # make_fx patches classes for the whole process while it runs.
 _TRACING = threading.RLock()
 
@@ -17,6 +19,7 @@ _TRACING = threading.RLock()
 def tracing_settings() -> Iterator[None]:
     with (
         _TRACING,
+        our_expansions(),
         torch.inference_mode(False),
         torch.no_grad(),
         # Size-oblivious tracing guards on a size being 1 only where the answer depends on it.

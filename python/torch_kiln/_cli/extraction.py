@@ -8,7 +8,7 @@ import numpy as np
 
 from .._files import replacing
 from .._runtime import arrays
-from .._runtime.code import PARAMETER_SCOPE, Code, narrowed
+from .._runtime.code import PARAMETER_SCOPE, Code, converted
 from .._runtime.formulas import evaluate
 from .._runtime.interface import DynamicSize, Interface, TensorParameter
 from .._runtime.program import Program
@@ -39,6 +39,7 @@ def _input_flags(interface: Interface, code: Code, state_files: list[Path]) -> l
     values = [given[number] for number in convention.inputs]
     for number in convention.outputs:
         if (shape := shapes[number]) is not None:
+            shape += [2] * arrays.is_complex(interface.outputs[number].dtype)
             values.append("&" + "x".join([*map(str, shape), convention.output_types[number][0]]))
     return [f"--input={value}" for value in values + ["&i32"] * bool(convention.checks)]
 
@@ -52,12 +53,13 @@ def write_vmfb(program: Program, path: Path) -> str:
     command = ["iree-run-module", f"--device={device}", f"--module={path}"]
     state_files = [path.with_suffix(f".state{number}.npy") for number in range(len(interface.state))]
     first_state = sum(isinstance(x, TensorParameter) for x in interface.parameters.values())
+    state = map(arrays.as_real, interface.state)
     # No file is replaced until all are written.
     with contextlib.ExitStack() as files:
         files.enter_context(replacing(path)).write_bytes(code.binary)
-        for number, (array, name) in enumerate(zip(interface.state, state_files, strict=True), first_state):
+        for number, (array, name) in enumerate(zip(state, state_files, strict=True), first_state):
             with open(files.enter_context(replacing(name)), "wb") as file:
-                np.save(file, arrays.as_numpy(narrowed(array, code.convention.input_elements[number])))
+                np.save(file, arrays.as_numpy(converted(array, code.convention.input_elements[number])))
         if code.parameters:
             archive = path.with_suffix(".irpa")
             draft = files.enter_context(replacing(archive))

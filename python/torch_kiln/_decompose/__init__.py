@@ -7,7 +7,19 @@ from torch._decomp import core_aten_decompositions
 from torch._ops import OpOverload
 
 from .._native import lowerable_operators
-from . import fourier, histograms, indexing, layers, layout, matrices, reductions, sorting, special  # noqa: F401
+from . import (  # noqa: F401
+    fourier,
+    histograms,
+    indexing,
+    layers,
+    layout,
+    matrices,
+    reductions,
+    sorting,
+    special,
+    spectrograms,
+    strides,
+)
 from .registry import BORROWED, OURS, Table, aten
 
 __all__ = ["Table", "decomposition_table", "operator_name"]

@@ -4,9 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
-
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from .registry import aten, decomposes, require, widened
 from .selection import nonzero
@@ -82,8 +81,8 @@ def _scatter_reduce(
     if not index.numel():
         return x.clone()
     if 0 in (x.dim(), index.dim(), source.dim()):
-        vectors = (torch.atleast_1d(part) for part in (index, source))
-        return x.reshape(-1).scatter_reduce(0, *vectors, reduce, include_self=include_self).view(x.shape)
+        index, source = index.reshape(-1), source.reshape(-1)
+        return x.reshape(-1).scatter_reduce(0, index, source, reduce, include_self=include_self).view(x.shape)
     if include_self and reduce != "mean":
         return NotImplemented
     start = x if include_self else x.scatter(dim, index, _neutral(reduce, x.dtype))

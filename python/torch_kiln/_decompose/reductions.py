@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-
 from torch import Tensor
 
 from .loops import repeat

@@ -3,15 +3,10 @@
 Its `stft` fixes the signal's length. Its `istft` fails for an odd `n_fft`, and skips the window's check.
 """
 
-import contextlib
-from collections.abc import Iterator
-from typing import Any
-from unittest import mock
-
 import torch
 import torch.nn.functional as F
-from torch._C import DispatchKey
 
+from .composites import expands
 from .registry import aten, require
 
 
@@ -83,15 +78,5 @@ def _istft(
     return signal / envelope if length is None else F.pad(signal / envelope, [0, length - kept])
 
 
-@contextlib.contextmanager
-def traceable_spectrograms() -> Iterator[None]:
-    """These kernels are those of the Python dispatcher, which only tracing turns on."""
-    replaced: dict[Any, Any] = {aten.stft.default: _stft, aten.istft.default: _istft}
-    with contextlib.ExitStack() as restore:
-        for op, kernel in replaced.items():
-            restore.callback(op._dispatch_cache.clear)
-            restore.enter_context(
-                mock.patch.dict(op.py_kernels, {DispatchKey.CompositeImplicitAutograd: kernel})
-            )
-            op._dispatch_cache.clear()
-        yield
+expands(aten.stft.default, _stft)
+expands(aten.istft.default, _istft)

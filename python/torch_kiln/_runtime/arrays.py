@@ -78,6 +78,10 @@ def is_contiguous(array: Array) -> bool:
     return array.flags.c_contiguous if isinstance(array, np.ndarray) else array.is_contiguous()
 
 
+def is_laid_out_plainly(array: Array) -> bool:
+    return is_contiguous(array) and (isinstance(array, np.ndarray) or array.storage_offset() == 0)
+
+
 def dense(array: Array) -> Array:
     """The array itself if a device can use its memory as it is, and a copy otherwise."""
     if isinstance(array, np.ndarray):

@@ -29,6 +29,7 @@ _MATH = "floor ceil trunc sqrt log log2 exp sin cos tan sinh cosh tanh asin acos
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{function.__name__: function for function in (abs, float, int, max, min, round)},
     **{f"math.{name}": getattr(math, name) for name in _MATH},
+    "torch.sym_float": float,
 }
 
 

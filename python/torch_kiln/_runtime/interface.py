@@ -135,6 +135,8 @@ class Interface:
     results: Results
     mutated: tuple[int, ...]
     """For each of the last outputs, the input that it is written back to."""
+    reads_strides: bool = False
+    """Whether the result depends on how the arguments lie in memory, as through `as_strided`."""
     containers: dict[Path, Container] = field(default_factory=dict)
     """Those within the arguments, for a loaded model, which has no pytree to compare."""
 

@@ -75,6 +75,11 @@ class Plan:
     def __call__(self, leaves: Sequence[Any]) -> Any:
         interface, place = self._interface, self._place
         inputs = [leaves[index] for index in self._tensors]
+        if interface.reads_strides and not all(map(arrays.is_laid_out_plainly, inputs)):
+            raise ArgumentError(
+                "the model uses as_strided, so its arguments must be contiguous and start their storage; "
+                "pass x.clone(memory_format=torch.contiguous_format)"
+            )
         inputs += interface.state
         for index in interface.mutated:
             _require_changeable(inputs[index], inputs, index < len(self._tensors))

@@ -81,6 +81,7 @@ def _program_as_json(program: Program, state: list[int], blobs: container.Blobs)
         "outputs": list(map(dataclasses.asdict, interface.outputs)),
         "results": interface.results.as_tree(),
         "mutated": interface.mutated,
+        "reads_strides": interface.reads_strides,
         "target": dataclasses.asdict(code.target),
         "module": blobs.add(code.binary),
         "source": blobs.add(code.source),
@@ -97,6 +98,7 @@ def _program_from_json(entry: Json, state: Sequence[np.ndarray], blobs: Sequence
         outputs=tuple(Output(**output) for output in entry["outputs"]),
         results=TreeResults(entry["results"]),
         mutated=tuple(entry["mutated"]),
+        reads_strides=entry.get("reads_strides", False),
         containers={
             _keys_from_json(x["path"]): Container(x["kind"], _keys_from_json(x["keys"]))
             for x in entry["containers"]
