@@ -36,7 +36,7 @@ def repeat_while(
     carried: Sequence[torch.Tensor],
     fixed: Sequence[torch.Tensor] = (),
 ) -> Sequence[torch.Tensor]:
-    """As `repeat`, for as long as `goes_on(i, *carried, *fixed)`, a bool of rank 0. TOSA refuses it."""
+    """As `repeat`, for as long as `goes_on(i, *carried, *fixed)`, a bool of rank 0."""
 
     def fresh(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         return [x.clone(memory_format=torch.contiguous_format) for x in tensors]
