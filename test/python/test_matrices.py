@@ -36,3 +36,25 @@ def test_bad_values_raise(function, bad, message):
 def test_vectors_are_refused(function):
     with pytest.raises(torch_kiln.LoweringError, match="no_unique_sign"):
         torch_kiln.compile(function, (SINGULAR,), backend="reference")
+
+
+def test_results_straight_from_many_large_loops():
+    def model(a):
+        return (
+            *(torch.linalg.inv(a), torch.linalg.solve(a, a[0]), torch.linalg.cholesky(a @ a.mT)),
+            *(
+                *torch.linalg.qr(a),
+                torch.linalg.slogdet(a)[1],
+                torch.linalg.svdvals(a),
+                torch.linalg.eigvalsh(a),
+            ),
+        )
+
+    a = torch.diag(torch.linspace(1, 2, 200))
+    torch.testing.assert_close(torch_kiln.compile(model)(a), model(a))
+
+
+def test_least_squares():
+    a, b = torch.eye(5, 3) + torch.arange(15.0).view(5, 3).sin() / 4, torch.arange(10.0).view(5, 2)
+    compiled = torch_kiln.compile(lambda a, b: torch.linalg.lstsq(a, b).solution)
+    torch.testing.assert_close(compiled(a, b), torch.linalg.lstsq(a, b).solution)

@@ -19,6 +19,9 @@ _FLAGS = [
     "--iree-vm-bytecode-module-strip-source-map",
 ]
 
+# In the function's own body; a kernel's is indented further.
+_CONTROL_FLOW = re.compile(r'^    (%\S+ = )?"(scf\.|tosa\.while_loop|tosa\.cond_if)', re.MULTILINE)
+
 
 @functools.cache
 def _versions() -> str:
@@ -33,6 +36,9 @@ def _summary(diagnostics: str) -> str:
 def compile_module(source: str, without_locations: str, flags: Sequence[str], name: str) -> bytes:
     """Lines of the user's code serve only the errors, so moving them keeps the cached code."""
     flags = [*_FLAGS, *flags]
+    if _CONTROL_FLOW.search(without_locations):
+        # With reusable command buffers, IREE has copied garbage from the result of a loop.
+        flags.append("--iree-hal-indirect-command-buffers=false")
     key = cache.key_for(_versions(), *flags, without_locations)
     if folder := ir_folder():
         dumps = folder.entry(f"iree-{name}")

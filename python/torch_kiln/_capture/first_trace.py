@@ -9,6 +9,7 @@ from torch._ops import OpOverload, OpOverloadPacket
 from torch.fx.experimental.symbolic_shapes import guard_bool, statically_known_true
 
 from .._decompose import Table
+from .._decompose.registry import OURS
 from .._decompose.strides import scatter_to_memory, view_of_memory
 from ..errors import ArgumentError
 
@@ -77,6 +78,8 @@ FIRST_TRACE: Table = {
     aten.as_strided_scatter.default: scatter_to_memory,
     aten.as_strided_.default: _restride_single_elements,
     aten.split.Tensor: _split_dynamic,
+    # Fake tensors cannot give the shapes of these.
+    **{op: OURS[op] for op in (aten.geqrf.default, aten.linalg_lstsq.default)},
     # The torch dialect takes the default dtype to be float32, and a result of bool cannot say otherwise.
     **{
         op.Scalar: functools.partial(_compare_in_default_dtype, op.Scalar)

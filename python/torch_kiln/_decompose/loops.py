@@ -50,6 +50,4 @@ def repeat_while(
         return i + 1, *fresh(following)
 
     first = torch.scalar_tensor(0, dtype=torch.int64)
-    steps, *results = torch.ops.higher_order.while_loop(goes_on, body, (first, *fresh(carried)), tuple(fixed))
-    # IREE has left an output unwritten that was copied straight from a loop, so a kernel reads each result.
-    return [torch.where(steps < 0, x.new_zeros(()), x) for x in results]
+    return torch.ops.higher_order.while_loop(goes_on, body, (first, *fresh(carried)), tuple(fixed))[1:]
