@@ -9,6 +9,8 @@ from torch_kiln import Executable
 
 # CUDA 13 no longer assembles for older GPUs, and PTX is valid for every later one.
 _OLDEST_ASSEMBLED = 75
+# IREE's runtime loads no kernel with more.
+_MOST_BUFFERS = 16
 
 
 def ptx_of(compiled: Executable) -> list[str]:
@@ -19,6 +21,8 @@ def ptx_of(compiled: Executable) -> list[str]:
 def assemble(compiled: Executable) -> str:
     """Returns the PTX, which must pass ptxas if that is installed."""
     modules = ptx_of(compiled)
+    for parameters in re.findall(r"\.entry \w+\(([^)]*)\)", "".join(modules)):
+        assert parameters.count(".ptr") <= _MOST_BUFFERS
     for text in modules if shutil.which("ptxas") else []:
         capability = max(int(re.search(r"\.target sm_(\d+)", text)[1]), _OLDEST_ASSEMBLED)
         with tempfile.TemporaryDirectory() as folder:

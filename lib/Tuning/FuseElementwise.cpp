@@ -5,11 +5,22 @@ namespace kiln {
 #define GEN_PASS_DEF_FUSEELEMENTWISE
 #include "kiln/Passes.h.inc"
 
+/// IREE gives a CUDA kernel at most 16 buffers, one of which is its result.
+static bool fitsOneKernel(Operation *producer, Operation *consumer) {
+  SetVector<Value> used;
+  for (Operation *op : {producer, consumer}) {
+    used.insert_range(op->getOperands().drop_back());
+    getUsedValuesDefinedAbove(op->getRegions(), used);
+  }
+  return llvm::count_if(used, [](Value value) { return isa<TensorType>(value.getType()); }) <= 16;
+}
+
 /// Fuses only where no element is computed twice. Kernels read through copies by themselves.
 static bool isWorthFusing(OpOperand *operand) {
   auto consumer = cast<linalg::GenericOp>(operand->getOwner());
   Operation *producer = operand->get().getDefiningOp();
-  if (!producer || consumer.getNumReductionLoops() > 0 || !llvm::all_equal(producer->getUsers()))
+  if (!producer || consumer.getNumReductionLoops() > 0 || !llvm::all_equal(producer->getUsers()) ||
+      !isa<linalg::LinalgOp>(producer) || !fitsOneKernel(producer, consumer))
     return false;
   if (isCopy(producer))
     return !isCopy(consumer) || producer->hasOneUse();

@@ -122,7 +122,9 @@ constexpr int64_t kThreadsPerWorkgroup = 64;
 constexpr int64_t kMostWorkgroups = 65535;
 
 static Size workgroupsFor(const Size &items, Device device) {
-  return device == Device::Cpu ? items : min(ceilDiv(items, kThreadsPerWorkgroup), kMostWorkgroups);
+  // CUDA cannot launch none.
+  return device == Device::Cpu ? items
+                               : max(min(ceilDiv(items, kThreadsPerWorkgroup), kMostWorkgroups), 1);
 }
 
 static Size gridIndex(ImplicitLocOpBuilder &b, StringRef name, Attribute axis) {
@@ -168,6 +170,18 @@ static SmallVector<Value> dynamicSizes(ImplicitLocOpBuilder &b, ArrayRef<Buffer>
   return values;
 }
 
+/// A shader's indices have 31 bits, and its buffers' sizes 32.
+static bool fitsShader(ImplicitLocOpBuilder &b, const Buffer &buffer) {
+  int64_t bytes = std::max<int64_t>(buffer.type.getElementTypeBitWidth() / 8, 2);
+  Size count = product(buffer.shape), limit = (int64_t{1} << 32) / bytes;
+  if (count.isStatic() && count.staticValue() < limit.staticValue())
+    return true;
+  Value fits = arith::CmpIOp::create(b, arith::CmpIPredicate::slt, count.materialize(b),
+                                     limit.materialize(b));
+  cf::AssertOp::create(b, fits, "a tensor is too large for Vulkan");
+  return !count.isStatic();
+}
+
 Value Kernels::dispatch(ImplicitLocOpBuilder &b, StringRef name, const Size &items,
                         ArrayRef<Buffer> inputs, const Buffer &result,
                         function_ref<void(KernelBody &)> emit) {
@@ -179,6 +193,11 @@ Value Kernels::dispatch(ImplicitLocOpBuilder &b, StringRef name, const Size &ite
       buffers.push_back(input);
     }
   }
+  bool isTooLarge = false;
+  for (const Buffer &buffer : llvm::concat<const Buffer>(inputs, ArrayRef(result)))
+    isTooLarge |= device == Device::Vulkan && !fitsShader(b, buffer);
+  if (isTooLarge)
+    return tensor::EmptyOp::create(b, result.type, dynamicSizes(b, result));
   SmallVector<Value> inputSizes = dynamicSizes(b, buffers), resultSizes = dynamicSizes(b, result);
   buffers.push_back({{}, result.type, result.shape});
 

@@ -213,3 +213,26 @@ def test_cuda_tensors_pass_in_and_out_in_stream_order():
     with torch.cuda.stream(torch.cuda.Stream()), torch.no_grad():
         torch.cuda._sleep(10**8)
         assert_matches(compiled(x.normal_()), layer(x))
+
+
+def test_long_chain_fits_the_buffers_of_a_cuda_kernel():
+    assert assemble(for_cuda(lambda *xs: sum(xs), *torch.ones(40, 3), target="sm_80")).count(".entry") > 1
+
+
+def test_cuda_named_in_the_model_or_as_the_default_is_traced_on_the_host():
+    def model(x):
+        return torch.ops.aten.to.device(x, torch.device("cuda:0"), torch.float64) + torch.arange(3)
+
+    x = torch.ones(3)
+    with torch.device("cuda"):
+        compiled = torch_kiln.compile(model, (x,), backend="reference")
+    assert_matches(compiled(x), torch.tensor([1.0, 2, 3], dtype=torch.float64))
+
+
+@pytest.mark.parametrize("dynamic", [None, ({0: torch.export.Dim("n")},)])
+def test_tensor_too_large_for_a_shader_is_refused(dynamic):
+    x = torch.ones(70000)
+    with pytest.raises(torch_kiln.ExecutionError, match="too large for Vulkan"):
+        torch_kiln.compile(lambda x: (x[:, None] * x).sum(1), (x,), backend="vulkan", dynamic_shapes=dynamic)(
+            x
+        )

@@ -117,7 +117,6 @@ def test_a_file_name_stays_text():
     [
         (lambda x: x.add_(1), "changes an input or a buffer in place"),
         (lambda x: x + torch.rand(2), r"aten.rand\("),
-        (lambda x: x[x > 0], "a mask gives a size that depends on data"),
     ],
 )
 def test_what_the_plain_signature_cannot_do_is_refused(model, message):

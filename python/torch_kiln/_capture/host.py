@@ -4,6 +4,7 @@ from collections.abc import Hashable
 from typing import Any
 
 import torch
+from torch._subclasses import FakeTensor
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import _disable_current_modes
@@ -19,7 +20,8 @@ def _names_cuda(device: Any) -> bool:
 
 
 def _is_remote(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and value.is_cuda and value.layout == torch.strided
+    is_real = isinstance(value, torch.Tensor) and not isinstance(value, FakeTensor)
+    return is_real and value.is_cuda and value.layout == torch.strided
 
 
 class OnHost(TorchFunctionMode):
@@ -55,6 +57,7 @@ class OnHost(TorchFunctionMode):
             return self.moved(args[0])
         if func is torch.Tensor.to and len(args) > 1 and _names_cuda(args[1]):
             args = (args[0], "cpu", *args[2:])
+        args = [torch.device("cpu") if isinstance(x, torch.device) and x.type == "cuda" else x for x in args]
         if _names_cuda(kwargs.get("device")):
             kwargs = kwargs | {"device": torch.device("cpu")}
         given = [*args, *kwargs.values()]

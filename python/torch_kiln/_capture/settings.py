@@ -8,11 +8,17 @@ from collections.abc import Iterator
 import torch
 import torch._dynamo.config as dynamo_config
 import torch.fx.experimental._config as shape_config
+from torch.overrides import _get_current_function_mode_stack
+from torch.utils._device import DeviceContext
 
 from .._decompose.composites import our_expansions
 
 # make_fx patches classes for the whole process while it runs.
 _TRACING = threading.RLock()
+
+
+def _default_device_is_set() -> bool:
+    return any(isinstance(mode, DeviceContext) for mode in _get_current_function_mode_stack())
 
 
 @contextlib.contextmanager
@@ -28,6 +34,8 @@ def tracing_settings() -> Iterator[None]:
         dynamo_config.patch(error_on_nested_fx_trace=False),
         contextlib.ExitStack() as restore,
     ):
+        if _default_device_is_set():
+            restore.enter_context(torch.device("cpu"))
         # With oneDNN, an LSTM becomes one opaque op. The public switch may be frozen, as torch.testing does.
         restore.callback(torch._C._set_mkldnn_enabled, torch._C._get_mkldnn_enabled())
         torch._C._set_mkldnn_enabled(False)

@@ -101,7 +101,8 @@ class Code:
             modules = [iree.create_io_parameters_module(instance(), weights)]
             modules += [iree.create_hal_module(instance(), device.hal), self._module]
             try:
-                context = iree.VmContext(instance(), modules)
+                with device.in_use():
+                    context = iree.VmContext(instance(), modules)
             except (RuntimeError, ValueError) as error:
                 raise DeviceError(
                     f"the {self.target.backend} device cannot load the model: {error}"
@@ -112,7 +113,8 @@ class Code:
         """Fills the outputs, which are new and dense. One that is None becomes a NumPy array."""
         session = self._sessions.get(ordinal) or self._open(ordinal)
         try:
-            self._run(session, inputs, outputs)
+            with session.device.in_use():
+                self._run(session, inputs, outputs)
         except KilnError:
             raise
         except (RuntimeError, ValueError, IndexError) as error:

@@ -17,7 +17,7 @@ import numpy as np
 from ..errors import DeviceError
 from . import arrays
 from .arrays import Array
-from .hardware import allowed_cores, vulkan_gpus
+from .hardware import allowed_cores, cuda_context, vulkan_gpus
 
 # Workers that spin between kernels start the next one sooner than sleeping ones.
 _SPIN_MICROSECONDS = 200
@@ -50,8 +50,14 @@ def instance() -> Any:
 class Device:
     """One whose memory is its own, so that arrays are copied to it and back."""
 
+    _staging = iree.MemoryType.HOST_LOCAL | iree.MemoryType.DEVICE_VISIBLE
+
     def __init__(self, hal: Any) -> None:
         self.hal = _kept_forever(hal)
+
+    def in_use(self) -> contextlib.AbstractContextManager[None]:
+        """Surrounds all work with the device and its buffers."""
+        return contextlib.nullcontext()
 
     def shares(self, array: Array) -> bool:
         """Whether the device works in the array's own memory."""
@@ -91,7 +97,7 @@ class Device:
     def download(self, buffer: Any, result: Array) -> None:
         """Fills a new, dense array on the host."""
         staging = self.hal.allocator.allocate_buffer(
-            iree.MemoryType.HOST_LOCAL | iree.MemoryType.DEVICE_VISIBLE,
+            self._staging,
             iree.BufferUsage.TRANSFER_TARGET | iree.BufferUsage.MAPPING_SCOPED,
             buffer.byte_length(),
         )
@@ -108,6 +114,17 @@ class _Cpu(Device):
 
 
 class _Cuda(Device):
+    # Otherwise it is write-combined, which is slow to read.
+    _staging = Device._staging | iree.MemoryType.HOST_CACHED
+
+    def __init__(self, driver: Any, ordinal: int) -> None:
+        self._ordinal = ordinal
+        with self.in_use():
+            super().__init__(driver.create_device(driver.query_available_devices()[ordinal]))
+
+    def in_use(self) -> contextlib.AbstractContextManager[None]:
+        return cuda_context(self._ordinal)
+
     def shares(self, array: Array) -> bool:
         return arrays.is_on_gpu(array)
 
@@ -142,7 +159,7 @@ def _open(backend: str, ordinal: int) -> Device:
         if gpu.vendor == _LAVAPIPE:
             _calm_spinning(set(os.listdir(_THREADS)) - threads)
         return device
-    return _Cuda(driver.create_device(driver.query_available_devices()[ordinal]))
+    return _Cuda(driver, ordinal)
 
 
 def open_device(backend: str, ordinal: int) -> Device:
