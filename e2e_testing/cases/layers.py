@@ -6,10 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from torch_kiln import LoweringError
+from torch_kiln import ExecutionError, LoweringError
 
 from ..framework import between, case, exactly, floats, ints, module_case
-from ..limits import TOSA_ON_IREE, limit
+from ..limits import IREE_LOOP_FAULT, TOSA_ON_IREE, limit
 
 
 def pool_and_unpool(x, special_values, samples):
@@ -111,3 +111,4 @@ limit(
     "layers_lstm_dynamic_length",
     "layers_gru_dynamic_length",
 )
+limit(IREE_LOOP_FAULT, ["cpu"], ExecutionError, "layers_gru_dynamic_length")
