@@ -50,4 +50,6 @@ def repeat_while(
         return i + 1, *fresh(following)
 
     first = torch.scalar_tensor(0, dtype=torch.int64)
-    return torch.ops.higher_order.while_loop(goes_on, body, (first, *fresh(carried)), tuple(fixed))[1:]
+    steps, *results = torch.ops.higher_order.while_loop(goes_on, body, (first, *fresh(carried)), tuple(fixed))
+    # IREE can fail to schedule a program that uses results straight from a loop, so a kernel reads each.
+    return [torch.where(steps < 0, x.new_zeros(()), x) for x in results]
