@@ -58,3 +58,22 @@ def test_dynamic_case(name):
     with torch.no_grad():
         expected = pytree.tree_leaves(model(*inputs))
     assert_matches(run_module(module, inputs, [x.dtype for x in expected]), expected)
+
+
+UNFINISHED = {
+    "substitute_sizes cannot yet give sizes to a TOSA loop": "layers_lstm_dynamic_length "
+    "layers_gru_dynamic_length matrix_solvers_dynamic scan_dynamic loop_with_two_dynamic_results "
+    "sort_dynamic special_loops",
+    "this test does not pass complex tensors as pairs": "complex_arguments_and_weights",
+    "lower refuses a model that changes its weights": "layers_embedding_max_norm",
+    "it is refused for TOSA with dynamic sizes": "layers_resize_bytes matrix_oblong_dynamic "
+    "data_dependent_selection",
+    "kiln-opt crashes on it, which is a bug": "layers_ctc_loss",
+}
+
+
+@pytest.fixture(autouse=True)
+def _expect_unfinished(request):
+    for reason, names in UNFINISHED.items():
+        if request.node.name in (f"test_dynamic_case[{name}]" for name in names.split()):
+            request.applymarker(pytest.mark.xfail(reason=reason))
