@@ -6,10 +6,7 @@ from torch_kiln import LoweringError
 
 TOSA_ON_IREE = ("tosa", "tosa_vulkan", "tosa_cuda")
 TOSA = (*TOSA_ON_IREE, "reference_model", "tosa_ptx")
-DYNAMIC_TOSA_LOOP = "IREE cannot compile a TOSA loop that carries a tensor of dynamic size"
 Limit = tuple[str, type[Exception]]
-# What IREE makes of this depends on the CPU's tile sizes, so the case may pass elsewhere.
-IREE_LOOP_FAULT = "IREE's host code loses a value in some loops over dynamic sizes"
 
 _LIMITS: dict[tuple[str, str], Limit] = {}
 # For all cases with this word in their name.

@@ -11,7 +11,7 @@ from torch_kiln._backend.targets import CPUS
 
 from . import cases  # noqa: F401
 from .framework import CASES, TARGETS, compile_case, on, run_case
-from .limits import IREE_LOOP_FAULT, limit_of
+from .limits import limit_of
 from .ptx import assemble
 
 # Without --exhaustive, one case in so many runs on these targets.
@@ -21,7 +21,7 @@ SAMPLED = {"tosa": 8, "vulkan": 4, "vulkan_baseline": 16, "tosa_vulkan": 16, "pt
 def _parameter(case, target):
     marks = [pytest.mark.cuda] if target.endswith("cuda") else []
     if limit := limit_of(case.name, target):
-        marks.append(pytest.mark.xfail(reason=limit[0], raises=limit[1], strict=limit[0] != IREE_LOOP_FAULT))
+        marks.append(pytest.mark.xfail(reason=limit[0], raises=limit[1]))
     if zlib.crc32(f"{case.name} {target}".encode()) % SAMPLED.get(target, 1):
         marks.append(pytest.mark.exhaustive)
     return pytest.param(case, target, id=f"{case.name}-{target}", marks=marks)

@@ -6,10 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from torch_kiln import ExecutionError, LoweringError
-
 from ..framework import between, case, exactly, floats, ints, module_case
-from ..limits import IREE_LOOP_FAULT, TOSA_ON_IREE, limit
 
 
 def pool_and_unpool(x, special_values, samples):
@@ -103,12 +100,3 @@ module_case(
     floats("n", "m", 3),
 )
 module_case("layers_gru_dynamic_length", lambda: nn.GRU(3, 4, bias=False), floats("m", 2, 3))
-limit(
-    "IREE cannot compile a TOSA loop that carries a tensor of dynamic size",
-    (*TOSA_ON_IREE, "tosa_ptx"),
-    LoweringError,
-    "layers_ctc_loss",
-    "layers_lstm_dynamic_length",
-    "layers_gru_dynamic_length",
-)
-limit(IREE_LOOP_FAULT, ["cpu"], ExecutionError, "layers_gru_dynamic_length")

@@ -8,7 +8,7 @@ from torch import linalg
 from torch_kiln import LoweringError
 
 from ..framework import Input, between, case, exactly, floats
-from ..limits import DYNAMIC_TOSA_LOOP, TOSA, TOSA_ON_IREE, limit
+from ..limits import TOSA, limit
 
 
 def conditioned(*shape, dtype=torch.float32):
@@ -109,11 +109,9 @@ case(
     floats("n", 4, 2),
 )
 
-limit(DYNAMIC_TOSA_LOOP, (*TOSA_ON_IREE, "tosa_ptx"), LoweringError, "matrix_solvers_dynamic")
 limit(
     "TOSA has no float64, in which PyTorch holds the tolerances of pinv and matrix_rank",
     TOSA,
     LoweringError,
     "matrix_rank_deficient",
 )
-limit(DYNAMIC_TOSA_LOOP, (*TOSA_ON_IREE, "tosa_ptx"), LoweringError, "matrix_oblong_dynamic")

@@ -5,10 +5,7 @@ import math
 import torch
 from torch._higher_order_ops.scan import scan
 
-from torch_kiln import LoweringError
-
 from ..framework import case, exactly, floats, ints
-from ..limits import DYNAMIC_TOSA_LOOP, TOSA_ON_IREE, limit
 
 
 def assign(x, index, value):
@@ -90,11 +87,4 @@ case(
         lambda i, a, b: i < n, lambda i, a, b: (i + 1, a + b, b * 0.5), (torch.zeros_like(n), x, x + 1)
     ),
     *(ints(2, 6), floats("n", "m")),
-)
-limit(
-    DYNAMIC_TOSA_LOOP,
-    (*TOSA_ON_IREE, "tosa_ptx"),
-    LoweringError,
-    "loop_with_two_dynamic_results",
-    "scan_dynamic",
 )

@@ -7,7 +7,7 @@ import torch
 from torch_kiln import LoweringError
 
 from ..framework import bools, case, exactly, floats, ints
-from ..limits import DYNAMIC_TOSA_LOOP, TOSA, TOSA_ON_IREE, limit
+from ..limits import TOSA, limit
 
 ties = exactly(
     [[2.0, nan, -inf, 2.0, 0.0, inf, -0.0, nan, 2.0], [1.0, 3.0, 1.0, 3.0, 3.0, 0.0, 1.0, 5.0, 5.0]]
@@ -60,4 +60,3 @@ limit(
     *(f"data_dependent_{name}" for name in ("selection", "nothing", "counts")),
 )
 limit("TOSA cannot reinterpret bits", TOSA, LoweringError, "view_as_other_dtype")
-limit(DYNAMIC_TOSA_LOOP, (*TOSA_ON_IREE, "tosa_ptx"), LoweringError, "sort_dynamic")

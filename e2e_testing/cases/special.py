@@ -8,7 +8,7 @@ from torch import special
 from torch_kiln import LoweringError
 
 from ..framework import between, case, exactly, floats, ints
-from ..limits import TOSA, TOSA_ON_IREE, limit
+from ..limits import TOSA, limit
 
 EDGES = [0.0, -0.0, 1, -1, 2, -2, 0.5, 1e-20, math.inf, -math.inf, math.nan]
 ORDINARY = [-11.3, -4.6, -2.7, -0.8, -0.3, 0.01, 0.7, 0.99, 1.4, 2.9, 3.8, 6.5, 9.7, 13.0, 30.0]
@@ -84,11 +84,5 @@ case(
     "special_nextafter",
     lambda x, y: torch.nextafter(x, y).nan_to_num(7, math.inf, -math.inf).view(torch.int32),
     *pairs(EDGES),
-)
-limit(
-    "IREE cannot compile a TOSA loop that carries a tensor of dynamic size",
-    (*TOSA_ON_IREE, "tosa_ptx"),
-    LoweringError,
-    "special_loops",
 )
 limit("TOSA cannot read a float's bits", TOSA, LoweringError, "special_nextafter")

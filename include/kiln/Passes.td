@@ -133,10 +133,11 @@ def RefuseMissingTypes : Pass<"kiln-refuse-missing-types", "mlir::ModuleOp"> {
   let options = [ListOption<"lacks", "lacks", "std::string", "Dtypes, like float64">];
 }
 
-def GenerateGpuKernels : Pass<"kiln-generate-gpu-kernels", "mlir::ModuleOp"> {
-  let summary = "Replace the tensor ops of @forward with GPU kernels";
+def GenerateScalarKernels : Pass<"kiln-generate-scalar-kernels", "mlir::ModuleOp"> {
+  let summary = "Replace the tensor ops of a function with kernels of scalar code";
   let options = [
-    Option<"isVulkan", "vulkan", "bool", "false", "For Vulkan instead of CUDA">,
+    Option<"device", "device", "std::string", "\"cpu\"", "cpu, cuda or vulkan">,
+    Option<"entry", "entry", "std::string", "\"forward\"", "The function">,
     Option<"wideBools", "wide-bools", "bool", "false", "Store bools as i32, for a device without bytes">
   ];
   let dependentDialects = !listconcat(linalgDialects, [

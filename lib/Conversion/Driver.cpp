@@ -109,6 +109,15 @@ static std::string convertOp(Operation *op, LowerOp lower) {
   return refusal;
 }
 
+Value mostStatic(Value tensor) {
+  while (auto cast = tensor.getDefiningOp<tensor::CastOp>()) {
+    if (!tensor::canFoldIntoConsumerOp(cast))
+      break;
+    tensor = cast.getSource();
+  }
+  return tensor;
+}
+
 InFlightDiagnostic emitRefusal(Location loc) {
   auto named = loc->findInstanceOf<NameLoc>();
   return emitError(named ? named.getChildLoc() : loc)
@@ -122,15 +131,45 @@ void nameLocations(func::FuncOp function) {
   });
 }
 
-LogicalResult convertFunction(func::FuncOp function, LowerOp lower) {
-  SmallVector<Operation *> ops;
-  function.walk([&](Operation *op) { ops.push_back(op); });
+/// Gives the carried tensors the sizes that lowering has found for their initial values.
+static void fixCarriedSizes(torch::LoopOp loop) {
+  Block &body = loop.getBody().front();
+  OpBuilder b(loop);
+  auto cast = [&](Value value, Type type) -> Value {
+    return torch::StaticInfoCastOp::create(b, loop.getLoc(), type, value);
+  };
+  for (auto [init, argument, next, result] :
+       llvm::zip(loop.getInitsMutable(), body.getArguments().drop_front(),
+                 body.getTerminator()->getOpOperands().drop_front(), loop.getResults())) {
+    auto declared = dyn_cast<torch::ValueTensorType>(result.getType());
+    auto lowered = init.get().getDefiningOp<torch::FromBuiltinTensorOp>();
+    Value computed = lowered ? mostStatic(lowered->getOperand(0)) : Value();
+    if (!declared || !lowered || computed == lowered->getOperand(0))
+      continue;
+    Type fixed = torch::ValueTensorType::get(llvm::cast<ShapedType>(computed.getType()).getShape(),
+                                             declared.getDtype());
+    b.setInsertionPoint(loop);
+    init.set(torch::castAcrossDialects(b, loop.getLoc(), computed, fixed));
+    b.setInsertionPoint(body.getTerminator());
+    next.set(cast(next.get(), fixed));
+    b.setInsertionPointToStart(&body);
+    argument.setType(fixed);
+    Value asDeclared = cast(argument, declared);
+    argument.replaceAllUsesExcept(asDeclared, asDeclared.getDefiningOp());
+  }
+}
 
+LogicalResult convertFunction(func::FuncOp function, LowerOp lower, bool fixesLoops) {
   DenseSet<Operation *> refused;
-  for (Operation *op : ops) {
+  std::function<void(Operation *)> convertInside;
+  auto convert = [&](Operation *op) {
+    auto loop = dyn_cast<torch::LoopOp>(op);
+    if (loop && fixesLoops)
+      fixCarriedSizes(loop);
+    convertInside(op);
     std::string refusal = convertOp(op, lower);
     if (refusal.empty())
-      continue;
+      return;
     // The user of a refused op's list or number is a bystander.
     bool isBystander = llvm::any_of(op->getOperands(), [&](Value operand) {
       return !isa<torch::ValueTensorType>(operand.getType()) &&
@@ -139,7 +178,14 @@ LogicalResult convertFunction(func::FuncOp function, LowerOp lower) {
     if (!isBystander)
       emitError(op->getLoc()) << "cannot lower " << describe(op) << ": " << refusal;
     refused.insert(op);
-  }
+  };
+  convertInside = [&](Operation *parent) {
+    for (Region &region : parent->getRegions())
+      for (Block &block : region)
+        for (Operation &op : llvm::make_early_inc_range(block))
+          convert(&op);
+  };
+  convertInside(function);
   if (!refused.empty())
     return failure();
 

@@ -46,6 +46,7 @@ struct CpuOptions : PassPipelineOptions<CpuOptions> {
   Option<unsigned> vectorBits{*this, "vector-bits", llvm::cl::init(256)};
   Option<unsigned> vectorRegisters{*this, "vector-registers", llvm::cl::init(16)};
   Option<unsigned> threads{*this, "threads", llvm::cl::init(1)};
+  Option<bool> fromTosa{*this, "tosa", llvm::cl::desc("The input is TOSA")};
 };
 
 struct GpuOptions : PassPipelineOptions<GpuOptions> {
@@ -111,30 +112,34 @@ static void addLinalgToRun(OpPassManager &pm) {
   buildLinalgPipeline(pm);
 }
 
+/// With MLIR's own conversions, as IREE would.
+static void addTosaToLinalg(OpPassManager &pm) {
+  OpPassManager &functions = pm.nest<func::FuncOp>();
+  functions.addPass(createTosaToSCFPass());
+  functions.addPass(tosa::createTosaOptionalDecompositionsPass());
+  functions.addPass(tosa::createTosaToLinalgNamed());
+  functions.addPass(tosa::createTosaToLinalg());
+  functions.addPass(createTosaToTensorPass());
+  functions.addPass(createTosaToArithPass({.includeApplyRescale = true}));
+  addCleanup(pm);
+}
+
 static void buildCpuPipeline(OpPassManager &pm, const CpuOptions &options) {
-  addLinalgToRun(pm);
+  (options.fromTosa ? addTosaToLinalg : addLinalgToRun)(pm);
   // Hoisting comes before fusion, which would mix work on weights into the kernels,
-  // and again at the end, for the packing that the kernels need.
-  pm.addPass(createHoistWeightWork({.keepViews = true}));
+  // and again at the end, for the packing that the kernels need. TOSA has its @prepare already.
+  if (!options.fromTosa)
+    pm.addPass(createHoistWeightWork({.keepViews = true}));
   pm.addNestedPass<func::FuncOp>(createFuseElementwise());
   pm.addNestedPass<func::FuncOp>(createExpandMath());
   addCleanup(pm);
   pm.addPass(
       createGenerateCpuKernels({options.vectorBits, options.vectorRegisters, options.threads}));
   addCleanup(pm);
-  pm.addPass(createHoistWeightWork());
+  if (!options.fromTosa)
+    pm.addPass(createHoistWeightWork());
   addCleanup(pm);
-}
-
-/// With MLIR's own conversions, as IREE would.
-static void addTosaToLinalg(OpPassManager &pm) {
-  OpPassManager &functions = pm.nest<func::FuncOp>();
-  functions.addPass(tosa::createTosaOptionalDecompositionsPass());
-  functions.addPass(tosa::createTosaToLinalgNamed());
-  functions.addPass(tosa::createTosaToLinalg());
-  functions.addPass(createTosaToSCFPass());
-  functions.addPass(createTosaToTensorPass());
-  functions.addPass(createTosaToArithPass({.includeApplyRescale = true}));
+  pm.addPass(createGenerateScalarKernels());
   addCleanup(pm);
 }
 
@@ -152,7 +157,8 @@ static void buildGpuPipeline(OpPassManager &pm, const GpuOptions &options) {
   pm.addNestedPass<func::FuncOp>(createExpandMath(
       {!llvm::is_contained(lacks, "float64") && !llvm::is_contained(lacks, "int64")}));
   addCleanup(pm);
-  pm.addPass(createGenerateGpuKernels({options.isVulkan, llvm::is_contained(lacks, "int8")}));
+  pm.addPass(createGenerateScalarKernels(
+      {options.isVulkan ? "vulkan" : "cuda", "forward", llvm::is_contained(lacks, "int8")}));
   addCleanup(pm);
 }
 
@@ -171,7 +177,7 @@ void registerPipelines() {
       "torch-backend-to-tosa-backend-pipeline",
       "Lower the torch dialect to TOSA that is valid for a target", buildTosaPipeline);
   PassPipelineRegistration<CpuOptions>("kiln-cpu-pipeline",
-                                       "Lower the torch dialect to IREE's input, tuned for a CPU",
+                                       "Lower torch or TOSA to IREE's input, tuned for a CPU",
                                        buildCpuPipeline);
   PassPipelineRegistration<GpuOptions>("kiln-gpu-pipeline",
                                        "Lower torch or TOSA to IREE's input, tuned for a GPU",

@@ -9,75 +9,25 @@ constexpr int64_t kBusyThreads = 1 << 16;
 
 namespace {
 
-/// What an argument of the body reads: memory, with one stride for each loop, or one number.
-struct Source {
-  std::optional<View> view;
-  Value number;
-};
-
-class Threads {
+class Threads : ScalarNest {
 public:
-  Threads(const KernelContext &context, linalg::LinalgOp op) : context(context), op(op) {}
+  Threads(const KernelContext &context, const ScalarNest &nest)
+      : ScalarNest(nest), context(context) {}
 
   Value emit(bool maySplit) {
-    if (!findLoops() || !findSources())
-      return {};
     chooseTiles();
-    Value init = op.getDpsInits()[0];
-    iree::Buffer result = context.views.buffer(init);
-    result.value = {};
-    Operation *combiner = maySplit ? splittingCombiner() : nullptr;
-    lanes = combiner ? chooseLanes() : 1;
+    lanes = maySplit && combiner() ? chooseLanes() : 1;
     if (lanes.is(1))
-      return dispatch(result);
+      return dispatch();
 
-    neutral = arith::getNeutralElement(combiner).value_or(TypedAttr());
+    neutral = arith::getNeutralElement(combiner()).value_or(TypedAttr());
     result.shape.push_back(lanes);
     result.type = result.type.clone(llvm::to_vector(llvm::concat<const int64_t>(
         result.type.getShape(), ArrayRef<int64_t>{lanes.staticValue()})));
-    return combineLanes(dispatch(result), init, combiner);
+    return combineLanes(dispatch());
   }
 
 private:
-  bool findLoops() {
-    AffineMap written = op.getIndexingMapsArray().back();
-    std::optional<Shape> found = context.views.loopExtents(op);
-    if (!found || op->getNumResults() != 1 ||
-        !written.isProjectedPermutation(/*allowZeroInResults=*/true))
-      return false;
-    extents = *found;
-    for (int64_t loop : llvm::seq(std::ssize(extents)))
-      if (!written.isFunctionOfDim(loop))
-        inner.push_back(loop);
-    for (AffineExpr expression : written.getResults())
-      if (auto loop = dyn_cast<AffineDimExpr>(expression))
-        outer.push_back(loop.getPosition());
-    return true;
-  }
-
-  bool findSources() {
-    for (OpOperand &operand : op->getOpOperands()) {
-      Value value = operand.get();
-      Source &source = sources.emplace_back();
-      if (auto fill = value.getDefiningOp<linalg::FillOp>())
-        source.number = fill.value();
-      else if (!isa<ShapedType>(value.getType()))
-        source.number = value;
-      else if (!op.payloadUsesValueFromOperand(&operand) || value.getDefiningOp<tensor::EmptyOp>())
-        source.number = arith::ConstantOp::create(
-            context.b, context.b.getZeroAttr(getElementTypeOrSelf(value)));
-      else if (!(source.view = context.views.through(value, op.getMatchingIndexingMap(&operand))))
-        return false;
-    }
-    std::optional<ScalarCode> found = ScalarCode::of(context.views, op->getRegion(0));
-    code = found.value_or(ScalarCode());
-    return found.has_value();
-  }
-
-  Shape extentsOf(ArrayRef<int64_t> loops) const {
-    return llvm::map_to_vector<4>(loops, [&](int64_t loop) { return extents[loop]; });
-  }
-
   /// For each of two inputs, the longest loop along which the reduction reads the same values.
   void chooseTiles() {
     auto length = [&](int64_t loop) {
@@ -101,15 +51,6 @@ private:
     });
   }
 
-  /// The op that joins a term to the total, if terms may be joined in any order.
-  Operation *splittingCombiner() {
-    Value total = op.getBlock()->getArguments().back();
-    Operation *last = op.getBlock()->getTerminator()->getOperand(0).getDefiningOp();
-    bool joins = !inner.empty() && total.hasOneUse() && *total.user_begin() == last &&
-                 last->hasOneUse() && arith::getNeutralElement(last);
-    return joins ? last : nullptr;
-  }
-
   /// How many threads share the reduction for one element.
   Size chooseLanes() const {
     Size steps = product(extentsOf(inner));
@@ -121,51 +62,31 @@ private:
                : max(count, min(steps / 32, idle));
   }
 
-  Value combineLanes(Value partial, Value init, Operation *combiner) {
+  Value combineLanes(Value partial) {
     ImplicitLocOpBuilder &b = context.b;
+    Value init = op.getDpsInits()[0];
     int64_t rank = cast<ShapedType>(init.getType()).getRank();
     auto last = linalg::ReduceOp::create(b, partial, init, ArrayRef(rank),
                                          [&](OpBuilder &, Location, ValueRange values) {
-                                           Operation *joined = b.clone(*combiner);
+                                           Operation *joined = b.clone(*combiner());
                                            joined->setOperands(values);
                                            linalg::YieldOp::create(b, joined->getResult(0));
                                          });
-    Value result = Threads(context, last).emit(/*maySplit=*/false);
+    std::optional<ScalarNest> nest = ScalarNest::of(context, last);
+    Value total = nest ? Threads(context, *nest).emit(/*maySplit=*/false) : Value();
     last.erase();
-    return result;
+    return total;
   }
 
-  Value dispatch(const iree::Buffer &result) {
-    SmallVector<iree::Buffer> inputs = code.buffers();
-    for (const Source &source : sources)
-      if (source.view)
-        inputs.push_back(source.view->buffer);
+  Value dispatch() {
     Shape threads = grid();
     threads.push_back(lanes);
     StringRef name = inner.empty() ? "map" : tiled.empty() ? "reduce" : "contract";
     Value value =
-        context.kernels.dispatch(context.b, name, product(threads), inputs, result,
+        context.kernels.dispatch(context.b, name, product(threads), inputs(), result,
                                  [&](iree::KernelBody &b) { emitThread(b, b.import(threads)); });
     context.views.noteShape(value, result.shape);
     return value;
-  }
-
-  static Value read(iree::KernelBody &b, const Source &source, const Shape &at) {
-    return source.view ? readView(b, *source.view, at) : b.importNumber(source.number);
-  }
-
-  Value evaluate(iree::KernelBody &b, const Shape &at, Value total) {
-    IRMapping values;
-    for (auto [argument, source] : llvm::zip(op.getBlock()->getArguments().drop_back(), sources))
-      values.map(argument, read(b, source, at));
-    values.map(op.getBlock()->getArguments().back(), total);
-    for (Operation &nested : op.getBlock()->without_terminator()) {
-      if (auto index = dyn_cast<linalg::IndexOp>(nested))
-        values.map(index, at[index.getDim()].materialize(b));
-      else
-        code.copy(b, &nested, values);
-    }
-    return code.lookup(b, op.getBlock()->getTerminator()->getOperand(0), values);
   }
 
   /// The elements of a tile lie far apart, so that neighbouring threads read neighbouring memory.
@@ -219,8 +140,7 @@ private:
     SmallVector<Shape> points = tilePoints(b, place, threads);
     SmallVector<Value> totals;
     for (const Shape &point : points)
-      totals.push_back(neutral ? arith::ConstantOp::create(b, neutral)
-                               : read(b, sources.back(), point));
+      totals.push_back(neutral ? arith::ConstantOp::create(b, neutral) : initial(b, point));
 
     // Lanes take turns through all the steps. A lone thread keeps the loops, and needs no division.
     auto values = [&](const Shape &sizes) {
@@ -253,13 +173,8 @@ private:
   }
 
   const KernelContext &context;
-  linalg::LinalgOp op;
-  Shape extents;
-  /// The parallel loops in the result's order, the reduction's, and the tile's.
-  SmallVector<int64_t> outer, inner, tiled;
-  /// One for each input, and the last for the initial value.
-  SmallVector<Source, 2> sources;
-  ScalarCode code;
+  /// The loops along which a thread computes several elements.
+  SmallVector<int64_t> tiled;
   Size lanes = 1;
   /// What each lane starts from, if the reduction is split.
   TypedAttr neutral;
@@ -267,8 +182,8 @@ private:
 
 } // namespace
 
-Value emitThreads(const KernelContext &context, linalg::LinalgOp op) {
-  return Threads(context, op).emit(/*maySplit=*/true);
+Value emitThreads(const KernelContext &context, const ScalarNest &nest) {
+  return Threads(context, nest).emit(/*maySplit=*/true);
 }
 
 } // namespace kiln

@@ -19,8 +19,13 @@ static bool fitsOneKernel(Operation *producer, Operation *consumer) {
 static bool isWorthFusing(OpOperand *operand) {
   auto consumer = cast<linalg::GenericOp>(operand->getOwner());
   Operation *producer = operand->get().getDefiningOp();
-  if (!producer || consumer.getNumReductionLoops() > 0 || !llvm::all_equal(producer->getUsers()) ||
-      !isa<linalg::LinalgOp>(producer) || !fitsOneKernel(producer, consumer))
+  if (!producer || !llvm::all_equal(producer->getUsers()) || !isa<linalg::LinalgOp>(producer) ||
+      !fitsOneKernel(producer, consumer))
+    return false;
+  // Contractions and windows keep the plain form that their kernels match.
+  if (consumer.getNumReductionLoops() > 0 &&
+      (consumer.getNumDpsInputs() > 1 || isCopy(producer) ||
+       !consumer.getMatchingIndexingMap(operand).isPermutation()))
     return false;
   if (isCopy(producer))
     return !isCopy(consumer) || producer->hasOneUse();

@@ -1,6 +1,5 @@
 #include "kiln/Passes.h"
 #include "kiln/Tuning/Nest.h"
-#include "kiln/Tuning/ScalarKernels.h"
 
 namespace kiln {
 #define GEN_PASS_DEF_GENERATECPUKERNELS
@@ -45,8 +44,7 @@ struct GenerateCpuKernels : impl::GenerateCpuKernelsBase<GenerateCpuKernels> {
   void rewrite(func::FuncOp function, iree::Kernels &kernels, const CpuTarget &target) {
     SmallVector<Operation *> ops;
     function.walk([&](Operation *op) {
-      if (isa<linalg::GenericOp, tensor::PadOp, tensor::ConcatOp>(op) ||
-          (isa<scf::ForOp>(op) && op->getNumResults() == 1 && !isa<scf::ForOp>(op->getParentOp())))
+      if (isa<linalg::GenericOp, tensor::PadOp, tensor::ConcatOp>(op))
         ops.push_back(op);
     });
 
@@ -62,8 +60,6 @@ struct GenerateCpuKernels : impl::GenerateCpuKernelsBase<GenerateCpuKernels> {
         replacement = padAsStored(b, views, pad);
       } else if (auto concat = dyn_cast<tensor::ConcatOp>(op)) {
         replacement = concatAsStored(b, views, concat);
-      } else if (auto loop = dyn_cast<scf::ForOp>(op)) {
-        replacement = emitUpdateLoop({b, views, kernels}, loop);
       } else if (auto generic = cast<linalg::GenericOp>(op); !covered.contains(generic.getBody())) {
         if (std::optional<Nest> nest = matchNest(b, views, generic, target)) {
           for (const Stage &stage : nest->epilogue)

@@ -48,11 +48,10 @@ KernelBody::KernelBody(Location loc, Block *block, ArrayRef<Buffer> buffers, Dev
 Value KernelBody::importNumber(Value number) {
   if (imported.contains(number))
     return imported.lookup(number);
-  // A GPU kernel has room for few arguments, so it repeats the host's arithmetic on sizes.
+  // A kernel has room for few arguments, so it repeats the host's arithmetic on sizes.
   Operation *op = number.getDefiningOp();
   bool isOnSizes = op && llvm::all_of(op->getOperandTypes(), llvm::IsaPred<IndexType>);
-  if (isOnSizes && isa<arith::ArithDialect>(op->getDialect()) &&
-      (device != Device::Cpu || op->getNumOperands() == 0)) {
+  if (isOnSizes && isa<arith::ArithDialect>(op->getDialect())) {
     for (Value operand : op->getOperands())
       importNumber(operand);
     OpBuilder(start).clone(*op, imported);
@@ -75,6 +74,10 @@ Shape KernelBody::import(ArrayRef<Size> sizes) {
 Value KernelBody::memory(Value tensor) {
   const Buffer *buffer =
       llvm::find_if(buffers, [&](const Buffer &known) { return known.value == tensor; });
+  if (Value known = memories.lookup(buffer))
+    return known;
+  InsertionGuard guard(*this);
+  setInsertionPoint(start);
   Size count = product(import(buffer->shape));
   Type element = buffer->type.getElementType();
   // IREE packs several buffers into one, but SPIR-V has no memrefs with offsets.
@@ -88,7 +91,20 @@ Value KernelBody::memory(Value tensor) {
                               Size(0).materialize(*this)};
   if (!count.isStatic())
     operands.push_back(count.dynamicValue());
-  return createOp(*this, "stream.binding.subspan", operands, type)->getResult(0);
+  return memories[buffer] = createOp(*this, "stream.binding.subspan", operands, type)->getResult(0);
+}
+
+Value KernelBody::scratch(int64_t count, Type element) {
+  OpBuilder first(start);
+  return memref::AllocaOp::create(
+      first, getLoc(), MemRefType::get(count, element.isInteger(1) ? storedBool : element));
+}
+
+scf::ForOp KernelBody::enterLoop(const Size &first, const Size &end) {
+  auto loop = scf::ForOp::create(*this, first.materialize(*this), end.materialize(*this),
+                                 Size(1).materialize(*this));
+  setInsertionPointToStart(loop.getBody());
+  return loop;
 }
 
 Value KernelBody::load(Value memory, const Size &position, Type element) {
@@ -142,7 +158,7 @@ StringAttr Kernels::add(StringRef name, func::FuncOp body) {
   }
 
   auto b = ImplicitLocOpBuilder::atBlockEnd(body.getLoc(), module.getBody());
-  symbol = b.getStringAttr(name + "_" + Twine(namesByText.size() - 1));
+  symbol = b.getStringAttr(name + "_" + Twine(nextNumber++));
   body.setName(symbol);
   Operation *executable =
       createOp(b, "stream.executable", {}, {},

@@ -36,23 +36,6 @@ Value readView(iree::KernelBody &b, const View &view, ArrayRef<Size> indices) {
   return b.load(b.memory(view.buffer.value), position, view.buffer.type.getElementType());
 }
 
-iree::Buffer emitCopy(const KernelContext &context, Value tensor) {
-  iree::Buffer source = context.views.buffer(tensor), copy{{}, source.type, source.shape};
-  int64_t perItem = context.kernels.device == iree::Device::Cpu ? 1 << 14 : 1;
-  Size count = product(source.shape);
-  auto emit = [&](iree::KernelBody &b) {
-    Size first = b.item() * perItem, end = min(first + perItem, b.import(count));
-    auto loop =
-        scf::ForOp::create(b, first.materialize(b), end.materialize(b), Size(1).materialize(b));
-    b.setInsertionPointToStart(loop.getBody());
-    Size at(b, loop.getInductionVar());
-    b.store(b.load(b.memory(tensor), at, source.type.getElementType()), b.memory({}), at);
-  };
-  copy.value =
-      context.kernels.dispatch(context.b, "copy", ceilDiv(count, perItem), source, copy, emit);
-  return copy;
-}
-
 Value ScalarCode::lookup(iree::KernelBody &b, Value value, const IRMapping &values) const {
   return isOutside(value, *region) ? b.importNumber(value) : values.lookup(value);
 }
@@ -81,6 +64,93 @@ void ScalarCode::copy(iree::KernelBody &b, Operation *op, IRMapping &values) con
         copy(b, &nested, values);
     }
   }
+}
+
+bool ScalarNest::findLoops(Views &views) {
+  AffineMap written = op.getIndexingMapsArray().back();
+  std::optional<Shape> found = views.loopExtents(op);
+  if (!found || op->getNumResults() != 1 ||
+      !written.isProjectedPermutation(/*allowZeroInResults=*/true))
+    return false;
+  extents = *found;
+  for (int64_t loop : llvm::seq(std::ssize(extents)))
+    if (!written.isFunctionOfDim(loop))
+      inner.push_back(loop);
+  for (AffineExpr expression : written.getResults())
+    if (auto loop = dyn_cast<AffineDimExpr>(expression))
+      outer.push_back(loop.getPosition());
+  return true;
+}
+
+bool ScalarNest::findSources(const KernelContext &context) {
+  for (OpOperand &operand : op->getOpOperands()) {
+    Value value = operand.get();
+    Source &source = sources.emplace_back();
+    if (auto fill = value.getDefiningOp<linalg::FillOp>())
+      source.number = fill.value();
+    else if (!isa<ShapedType>(value.getType()))
+      source.number = value;
+    else if (!op.payloadUsesValueFromOperand(&operand) || value.getDefiningOp<tensor::EmptyOp>())
+      source.number =
+          arith::ConstantOp::create(context.b, context.b.getZeroAttr(getElementTypeOrSelf(value)));
+    else if (!(source.view = context.views.through(value, op.getMatchingIndexingMap(&operand))))
+      return false;
+  }
+  std::optional<ScalarCode> found = ScalarCode::of(context.views, op->getRegion(0));
+  code = found.value_or(ScalarCode());
+  return found.has_value();
+}
+
+std::optional<ScalarNest> ScalarNest::of(const KernelContext &context, linalg::LinalgOp op) {
+  ScalarNest nest;
+  nest.op = op;
+  if (!nest.findLoops(context.views) || !nest.findSources(context))
+    return std::nullopt;
+  nest.result = context.views.buffer(op.getDpsInits()[0]);
+  nest.result.value = {};
+  return nest;
+}
+
+Shape ScalarNest::extentsOf(ArrayRef<int64_t> loops) const {
+  return llvm::map_to_vector<4>(loops, [&](int64_t loop) { return extents[loop]; });
+}
+
+SmallVector<iree::Buffer> ScalarNest::inputs() const {
+  SmallVector<iree::Buffer> buffers = code.buffers();
+  for (const Source &source : sources)
+    if (source.view)
+      buffers.push_back(source.view->buffer);
+  return buffers;
+}
+
+Operation *ScalarNest::combiner() const {
+  Value total = op.getBlock()->getArguments().back();
+  Operation *last = op.getBlock()->getTerminator()->getOperand(0).getDefiningOp();
+  bool joins = !inner.empty() && total.hasOneUse() && *total.user_begin() == last &&
+               last->hasOneUse() && arith::getNeutralElement(last);
+  return joins ? last : nullptr;
+}
+
+static Value read(iree::KernelBody &b, const ScalarNest::Source &source, const Shape &at) {
+  return source.view ? readView(b, *source.view, at) : b.importNumber(source.number);
+}
+
+Value ScalarNest::initial(iree::KernelBody &b, const Shape &at) const {
+  return read(b, sources.back(), at);
+}
+
+Value ScalarNest::evaluate(iree::KernelBody &b, const Shape &at, Value total) const {
+  IRMapping values;
+  for (auto [argument, source] : llvm::zip(op.getBlock()->getArguments().drop_back(), sources))
+    values.map(argument, read(b, source, at));
+  values.map(op.getBlock()->getArguments().back(), total);
+  for (Operation &nested : op.getBlock()->without_terminator()) {
+    if (auto index = dyn_cast<linalg::IndexOp>(nested))
+      values.map(index, at[index.getDim()].materialize(b));
+    else
+      code.copy(b, &nested, values);
+  }
+  return code.lookup(b, op.getBlock()->getTerminator()->getOperand(0), values);
 }
 
 } // namespace kiln

@@ -73,6 +73,33 @@ static void emitStep(iree::KernelBody &b, UpdateNest &nest, const ScalarCode &co
           position(nest.write.getIndices()));
 }
 
+static Value beforeReshapes(Value tensor) {
+  while (isa_and_nonnull<tensor::ExpandShapeOp, tensor::CollapseShapeOp, tensor::CastOp>(
+      tensor.getDefiningOp()))
+    tensor = tensor.getDefiningOp()->getOperand(0);
+  return tensor;
+}
+
+/// What the kernel may update. Where a while loop fills a tensor bit by bit, as a scan does, that
+/// is copied once, before the first step.
+static iree::Buffer ownTarget(const KernelContext &context, scf::ForOp loop) {
+  Value target = loop.getInitArgs()[0];
+  auto carried = dyn_cast<BlockArgument>(beforeReshapes(target));
+  auto steps = dyn_cast<scf::WhileOp>(loop->getParentOp());
+  if (!carried || !steps || carried.getOwner() != steps.getAfterBody())
+    return emitCopy(context, target);
+  auto passed = dyn_cast<BlockArgument>(steps.getConditionOp().getArgs()[carried.getArgNumber()]);
+  if (!passed || passed.getOwner() != steps.getBeforeBody() ||
+      beforeReshapes(steps.getYieldedValues()[passed.getArgNumber()]) != loop.getResult(0))
+    return emitCopy(context, target);
+  iree::Buffer own = context.views.buffer(target);
+  OpBuilder::InsertionGuard guard(context.b);
+  context.b.setInsertionPoint(steps);
+  OpOperand &first = steps.getInitsMutable()[passed.getArgNumber()];
+  first.set(emitCopy(context, first.get()).value);
+  return own;
+}
+
 Value emitUpdateLoop(const KernelContext &context, scf::ForOp loop) {
   auto [b, views, kernels] = context;
   std::optional<UpdateNest> nest = loop.getNumResults() == 1 ? matchUpdates(loop) : std::nullopt;
@@ -89,13 +116,10 @@ Value emitUpdateLoop(const KernelContext &context, scf::ForOp loop) {
     extents[kind].push_back(views.size(each.getUpperBound()));
   }
 
-  iree::Buffer target = emitCopy(context, loop.getInitArgs()[0]);
+  iree::Buffer target = ownTarget(context, loop);
   auto run = [&](Value tensor, const Size &first, const Size &end) {
     auto emit = [&](iree::KernelBody &body) {
-      auto steps =
-          scf::ForOp::create(body, body.import(first).materialize(body),
-                             body.import(end).materialize(body), Size(1).materialize(body));
-      body.setInsertionPointToStart(steps.getBody());
+      scf::ForOp steps = body.enterLoop(body.import(first), body.import(end));
       IRMapping values;
       std::array flat{body.item(), Size(body, steps.getInductionVar())};
       for (size_t kind : {0, 1})

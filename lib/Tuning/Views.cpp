@@ -80,6 +80,10 @@ Size Views::size(OpFoldResult mixed) {
   return {b, value};
 }
 
+Shape Views::sizes(ArrayRef<OpFoldResult> mixed) {
+  return llvm::map_to_vector<4>(mixed, [&](OpFoldResult each) { return size(each); });
+}
+
 Size Views::size(Value tensor, int64_t dim) {
   auto type = cast<RankedTensorType>(tensor.getType());
   if (!type.isDynamicDim(dim))

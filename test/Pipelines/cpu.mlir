@@ -12,10 +12,10 @@
 // CHECK-NOT: linalg
 // CHECK: "flow.dispatch"{{.*}}@contract_1x36x32x288{{.*}} -> tensor<1x6x6x32xf32>
 // CHECK-NOT: linalg
-// CHECK: tensor.pad {{.*}} low[0, 1, 1, 0]
+// CHECK: "flow.dispatch"{{.*}}@pad{{.*}} -> tensor<1x8x8x32xf32>
 // CHECK-NOT: linalg
 // CHECK: "flow.dispatch"{{.*}}@contract_1x36x32x288
-// CHECK: linalg.transpose
+// CHECK: "flow.dispatch"{{.*}}@map{{.*}} -> tensor<1x32x6x6xf32>
 // CHECK: vector.fma {{.*}} : vector<8xf32>
 // WIDE: vector.fma {{.*}} : vector<16xf32>
 func.func @forward(%x: !image, %filter: !filter {kiln.weight = "filter"}) -> !image {

@@ -12,7 +12,11 @@ using LowerOp = function_ref<std::optional<Lowered>(Operation *)>;
 
 /// Lowers every torch op of `function`, leaving torch_c casts at its edges.
 /// Emits one error for each op that cannot be lowered.
-LogicalResult convertFunction(func::FuncOp function, LowerOp lower);
+/// With `fixesLoops`, a loop's tensors must keep the static sizes that they start with.
+LogicalResult convertFunction(func::FuncOp function, LowerOp lower, bool fixesLoops = false);
+
+/// A builtin tensor as it was computed, before casts to a declared type that knows fewer sizes.
+Value mostStatic(Value tensor);
 
 /// Puts each torch op's name and types into its location, for a later stage that may refuse it.
 void nameLocations(func::FuncOp function);

@@ -51,6 +51,8 @@ class KernelBody : public ImplicitLocOpBuilder {
 public:
   /// A flat memref over the elements of an input tensor, or of the result for null.
   Value memory(Value tensor);
+  /// Memory on the stack.
+  Value scratch(int64_t count, Type element);
   /// Bools are widened and narrowed on the way.
   Value load(Value memory, const Size &position, Type element);
   void store(Value element, Value memory, const Size &position);
@@ -64,6 +66,8 @@ public:
   Size peel(Size &flat, const Size &extent);
   /// The index along each of `extents` in iteration `flat` of them all.
   Shape unflatten(Size flat, ArrayRef<Size> extents);
+  /// Builds a loop, and goes on inside it.
+  scf::ForOp enterLoop(const Size &first, const Size &end);
 
 private:
   friend class Kernels;
@@ -75,6 +79,7 @@ private:
   Type storedBool;
   SmallVector<Value> hostNumbers;
   IRMapping imported;
+  DenseMap<const Buffer *, Value> memories;
   /// Imported values are computed before this op.
   Operation *start = nullptr;
   Size currentItem;
@@ -84,8 +89,8 @@ private:
 class Kernels {
 public:
   Kernels(ModuleOp module, Device device, unsigned boolBits = 8)
-      : device(device), module(module),
-        storedBool(IntegerType::get(module.getContext(), boolBits)) {}
+      : device(device), module(module), storedBool(IntegerType::get(module.getContext(), boolBits)),
+        nextNumber(module.getBody()->getOperations().size()) {}
 
   const Device device;
 
@@ -99,6 +104,8 @@ private:
 
   ModuleOp module;
   Type storedBool;
+  /// Above the numbers that earlier passes gave their kernels.
+  size_t nextNumber;
   llvm::StringMap<StringAttr> namesByText;
 };
 

@@ -37,14 +37,65 @@ private:
 Value halfOf(ImplicitLocOpBuilder &b, Value whole, int64_t shift);
 Value readView(iree::KernelBody &b, const View &view, ArrayRef<Size> indices);
 
+/// Joins each of `loops` to the next where all `strides` run on from one into the other. The outer
+/// one is left with an extent of 1. `pinned` loops keep their own index.
+void joinLoops(Shape &extents, ArrayRef<int64_t> loops, ArrayRef<const Shape *> strides,
+               ArrayRef<int64_t> pinned = {});
+
+/// Builds a kernel that runs `emit` at each position of `shape`: in a thread of its own on a GPU,
+/// and in loops for LLVM to vectorise on a CPU. `cost` is the steps that one position takes.
+Value dispatchEach(const KernelContext &context, StringRef name, const Shape &shape,
+                   ArrayRef<iree::Buffer> inputs, const iree::Buffer &result,
+                   function_ref<void(iree::KernelBody &, const Shape &at)> emit,
+                   const Size &cost = 1);
+
+/// Copies `source` into the elements of `target` from `offsets` on. An empty `steps` means 1.
+Value emitInsert(const KernelContext &context, Value source, const iree::Buffer &target,
+                 const Shape &offsets = {}, const Shape &steps = {});
 /// A copy for a kernel to update. Left to itself, IREE would update the caller's own array.
 iree::Buffer emitCopy(const KernelContext &context, Value tensor);
+Value emitPad(const KernelContext &context, tensor::PadOp pad);
 
 /// For a loop that updates a tensor element by element, such as a scatter. IREE would run that on
 /// the host, and wait for the device at each step.
 Value emitUpdateLoop(const KernelContext &context, scf::ForOp loop);
 
+/// A linalg op as loops over strided memory.
+class ScalarNest {
+public:
+  static std::optional<ScalarNest> of(const KernelContext &context, linalg::LinalgOp op);
+
+  /// What an argument of the body reads: memory, with one stride for each loop, or one number.
+  struct Source {
+    std::optional<View> view;
+    Value number;
+  };
+
+  Shape extentsOf(ArrayRef<int64_t> loops) const;
+  SmallVector<iree::Buffer> inputs() const;
+  /// The op that joins a term to the total, if terms may be joined in any order.
+  Operation *combiner() const;
+  Value initial(iree::KernelBody &b, const Shape &at) const;
+  /// The total after the step `at`.
+  Value evaluate(iree::KernelBody &b, const Shape &at, Value total) const;
+
+  mutable linalg::LinalgOp op;
+  Shape extents;
+  /// The parallel loops in the result's order, and the reduction's.
+  SmallVector<int64_t> outer, inner;
+  /// One for each input, and the last for the initial value.
+  SmallVector<Source, 2> sources;
+  iree::Buffer result;
+
+private:
+  bool findLoops(Views &views);
+  bool findSources(const KernelContext &context);
+  ScalarCode code;
+};
+
 /// For a GPU: one thread for each element of the result, or for a small tile of a contraction's.
-Value emitThreads(const KernelContext &context, linalg::LinalgOp op);
+Value emitThreads(const KernelContext &context, const ScalarNest &nest);
+/// For a CPU.
+Value emitLoops(const KernelContext &context, ScalarNest nest);
 
 } // namespace kiln

@@ -42,6 +42,7 @@ public:
   /// In terms of the function's arguments where possible, so that equal sizes look equal.
   Shape shape(Value tensor);
   Size size(OpFoldResult mixed);
+  Shape sizes(ArrayRef<OpFoldResult> mixed);
   /// Nothing if a loop indexes no operand by itself.
   std::optional<Shape> loopExtents(linalg::LinalgOp op);
   iree::Buffer buffer(Value tensor);

@@ -1,5 +1,6 @@
 // Operands, run-time checks, and linalg.generic ops from formulas.
 #include "kiln/Conversion/TorchToLinalg/Builder.h"
+#include "kiln/Conversion/Driver.h"
 
 namespace kiln::to_linalg {
 
@@ -56,13 +57,7 @@ std::string Builder::read(Value value, Tensor &out) {
   Type dtype = cast<torch::ValueTensorType>(value.getType()).getDtype();
   Value builtin =
       torch::castAcrossDialects(*this, getLoc(), value, torch::builtinTypeOf(value.getType()));
-  // Keep the more static of what was computed and what was declared.
-  Value computed = builtin;
-  while (auto cast = computed.getDefiningOp<tensor::CastOp>()) {
-    if (!tensor::canFoldIntoConsumerOp(cast))
-      break;
-    computed = cast.getSource();
-  }
+  Value computed = mostStatic(builtin);
   auto known = knownShapes.find(computed);
   out = {*this, computed, dtype,
          known != knownShapes.end() ? known->second : shapeOf(*this, computed)};

@@ -251,7 +251,7 @@ Tensor Builder::scatter(const Tensor &target, const Tensor &indices, const Tenso
   if (target.isEmpty() || updates.isEmpty())
     return target;
   // A loop of one step would leave a bare tensor.insert, which IREE gets wrong.
-  if (indices.size(1).is(1)) {
+  if (product(updates.shape()).is(1)) {
     Type wide = update == Update::Replace ? target.dtype() : torch::computeDtype(target.dtype());
     return generate(target.shape(), target.dtype(), [&](const Indices &at) {
       Scalar row = indices[{at[0], 0}].to(torch::int64Dtype(context)), old = target[at].to(wide);

@@ -238,17 +238,11 @@ private:
       terms = b.convert(terms, b.getI32Type());
     if (element.isInteger(8) && kind.ends_with("ui"))
       terms = b.map("bitwise_and", {terms, b.like(terms, 255)});
-    auto reduceAll = [&](Array x) {
-      for (int64_t loop : llvm::seq(kept, rank))
-        if (!x.shape[loop].is(1))
-          x = kind == "muli" ? reduceByHalves(combine, b.convert(x, element), loop)
-                             : b.reduce(name, x, loop);
-      return x;
-    };
-    return b.convert(kind.starts_with("max") || kind.starts_with("min")
-                         ? b.extreme(terms, reduceAll)
-                         : reduceAll(terms),
-                     element);
+    for (int64_t loop : llvm::seq(kept, rank))
+      if (!terms.shape[loop].is(1))
+        terms = kind == "muli" ? reduceByHalves(combine, b.convert(terms, element), loop)
+                               : b.reduce(name, terms, loop);
+    return b.convert(terms, element);
   }
 
   Translator &b;

@@ -183,7 +183,8 @@ struct ConvertTorchForTosa : impl::ConvertTorchForTosaBase<ConvertTorchForTosa> 
   void runOnOperation() override {
     nameLocations(getOperation());
     TosaBuilder builder(&getContext(), checkValues);
-    if (failed(convertFunction(getOperation(), [&](Operation *op) { return builder.lower(op); })))
+    if (failed(convertFunction(
+            getOperation(), [&](Operation *op) { return builder.lower(op); }, /*fixesLoops=*/true)))
       signalPassFailure();
   }
 };

@@ -44,13 +44,18 @@ static void eraseDeadOps(func::FuncOp function) {
   }
 }
 
+static bool isEmpty(Value value) {
+  auto type = dyn_cast<RankedTensorType>(value.getType());
+  return type && llvm::is_contained(type.getShape(), 0);
+}
+
 /// In a TOSA graph each output is a tensor of its own, not an input or another output.
 static void separateResults(Operation *results) {
   OpBuilder b(results);
   DenseSet<Value> taken;
   for (OpOperand &result : results->getOpOperands())
-    if (Value value = result.get();
-        isa<TensorType>(value.getType()) && (!value.getDefiningOp() || !taken.insert(value).second))
+    if (Value value = result.get(); isa<TensorType>(value.getType()) && !isEmpty(value) &&
+                                    (!value.getDefiningOp() || !taken.insert(value).second))
       result.set(tosa::IdentityOp::create(b, results->getLoc(), value.getType(), value));
 }
 
@@ -64,6 +69,7 @@ static SmallVector<Value> boundaryOf(func::FuncOp function) {
     if (isa<torch::ToBuiltinTensorOp>(op))
       values.push_back(op->getResult(0));
   });
+  llvm::erase_if(values, isEmpty);
   return values;
 }
 
@@ -85,8 +91,9 @@ struct TranslateToTosa : impl::TranslateToTosaBase<TranslateToTosa> {
     auto type = dyn_cast<RankedTensorType>(value.getType());
     if (!type)
       return "";
-    if (llvm::is_contained(type.getShape(), 0))
-      return "TOSA has no empty tensors";
+    // Rules leave these only in the signature, from which an Executable drops them.
+    if (isEmpty(value))
+      return checkValues ? "" : "TOSA has no empty tensors";
     if (!type.hasStaticShape() && !dynamicSizes)
       return "dynamic sizes need TOSA 1.1's shape extension; choose a target that has it, or fix "
              "the sizes with torch-fix-sizes";
@@ -127,7 +134,7 @@ struct TranslateToTosa : impl::TranslateToTosaBase<TranslateToTosa> {
   /// Takes the place of an input, whose type may be wider than TOSA's.
   static void enter(Translator &b, Value input) {
     auto type = dyn_cast<RankedTensorType>(input.getType());
-    if (type && isa<BlockArgument>(input))
+    if (type && isa<BlockArgument>(input) && !isEmpty(input))
       input.setType(type.clone(b.storageOf(type)));
     if (type)
       b.bind(input, input);
@@ -137,7 +144,7 @@ struct TranslateToTosa : impl::TranslateToTosaBase<TranslateToTosa> {
     b.setLoc(op->getLoc());
     for (OpOperand &operand : op->getOpOperands()) {
       Type type = operand.get().getType();
-      if (isa<torch::TorchDialect>(type.getDialect()))
+      if (isa<torch::TorchDialect>(type.getDialect()) || isEmpty(operand.get()))
         continue;
       Array array = b.arrayOf(operand.get());
       if (isa<func::ReturnOp>(op))
@@ -161,7 +168,7 @@ struct TranslateToTosa : impl::TranslateToTosaBase<TranslateToTosa> {
   void translate(func::FuncOp function, bool hasInt64) {
     Block &body = function.front();
     SmallVector<Operation *> ops(llvm::make_pointer_range(body));
-    Translator b(&getContext(), hasInt64, /*isForIree=*/checkValues);
+    Translator b(&getContext(), hasInt64);
     b.setInsertionPointToStart(&body);
     for (Value argument : body.getArguments())
       enter(b, argument);

@@ -80,28 +80,12 @@ Array Translator::arrayOf(Value value) {
   return arrays[value] = array;
 }
 
-/// IREE starts a search for the largest element from the lowest finite number, not from -inf.
-/// No half of a finite number is that low, so doubling the result brings the infinity back.
-Array Translator::extreme(const Array &x, function_ref<Array(const Array &)> find) {
-  if (!isForIree || !x.element().isF32())
-    return find(x);
-  Array half = find(map("mul", {x, like(x, 0.5)}));
-  return map("mul", {half, like(half, 2)});
-}
-
 /// A convolution or pooling, which is TOSA already.
 Array Translator::nativeOp(Operation *op) {
-  auto build = [&](const Array &input) {
-    SmallVector<Value> operands{natural(input)};
-    for (Value operand : op->getOperands().drop_front())
-      operands.push_back(result(operand));
-    Shape shape = shapeOf(*this, op->getResult(0));
-    return Emitter::op(op->getName().stripDialect(), input.element(), shape,
-                       naturalOrder(std::ssize(shape)), operands,
-                       op->getAttrDictionary().getValue());
-  };
-  Array input = arrayOf(op->getOperand(0));
-  return isa<tosa::MaxPool2dOp>(op) ? extreme(input, build) : build(input);
+  auto operands = llvm::map_to_vector(op->getOperands(), [&](Value x) { return result(x); });
+  Shape shape = shapeOf(*this, op->getResult(0));
+  return Emitter::op(op->getName().stripDialect(), getElementTypeOrSelf(operands[0]), shape,
+                     naturalOrder(std::ssize(shape)), operands, op->getAttrDictionary().getValue());
 }
 
 Array Translator::tensorOp(Operation *op) {

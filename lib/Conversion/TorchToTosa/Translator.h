@@ -37,8 +37,8 @@ void legalizeScalars(func::FuncOp function, const IntegerRanges *wideIntegers);
 
 class Translator : public Emitter {
 public:
-  Translator(MLIRContext *context, bool hasInt64, bool isForIree)
-      : Emitter(context), views(*this), hasInt64(hasInt64), isForIree(isForIree) {}
+  Translator(MLIRContext *context, bool hasInt64)
+      : Emitter(context), views(*this), hasInt64(hasInt64) {}
 
   /// The type in which TOSA holds values of a builtin type.
   Type storageOf(Type type);
@@ -62,12 +62,11 @@ private:
   Array scalarOp(Operation *op, function_ref<Array(Value)> operand);
   Array integerOp(Operation *op, SmallVector<Array, 3> operands);
   Array floatOp(Operation *op, function_ref<Array(Value)> operand);
-  Array extreme(const Array &x, function_ref<Array(const Array &)> find);
   void controlFlow(Operation *op);
   Shape sizesOf(ArrayRef<OpFoldResult> mixed);
 
   Views views;
-  bool hasInt64, isForIree;
+  bool hasInt64;
   DenseMap<Value, Array> arrays;
 };
 

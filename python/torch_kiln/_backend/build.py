@@ -32,7 +32,9 @@ def prepared_weights(lowered: str, weights: Mapping[int, Array]) -> dict[int, np
     if 'sym_name = "prepare"' not in lowered:
         return {}
     host = toolchain_for("cpu")
-    prepare = _code(run_pipeline(lowered, "func.func(kiln-expand-math)"), "prepare", host)
+    passes = ["func.func(kiln-fuse-elementwise,kiln-expand-math,canonicalize,cse)"]
+    kernels = run_pipeline(lowered, *passes, "kiln-generate-scalar-kernels{entry=prepare}", "canonicalize")
+    prepare = _code(kernels, "prepare", host)
     count = len(prepare.convention.input_elements)
     results = [
         arrays.empty(shape, DTYPE_OF_ELEMENT[element]) for element, shape in prepare.convention.output_types

@@ -17,10 +17,12 @@ _FLAGS = [
     # In nested regions IREE loses the offsets of tensors that share an allocation. Branches keep them.
     "--iree-preprocessing-pass-pipeline=builtin.module(util.func(convert-scf-to-cf))",
     "--iree-vm-bytecode-module-strip-source-map",
+    # The input is still verified. Doing so after each pass takes a third of the time.
+    "--verify=false",
 ]
 
 # In the function's own body; a kernel's is indented further.
-_CONTROL_FLOW = re.compile(r'^    (%\S+ = )?"(scf\.|tosa\.while_loop|tosa\.cond_if)', re.MULTILINE)
+_CONTROL_FLOW = re.compile(r'^    (%\S+ = )?"scf\.', re.MULTILINE)
 
 
 @functools.cache
@@ -49,8 +51,7 @@ def compile_module(source: str, without_locations: str, flags: Sequence[str], na
     from iree.compiler import CompilerToolError, compile_str
 
     try:
-        input_type = "tosa" if '"tosa.' in without_locations else "none"
-        binary = compile_str(source, input_type=input_type, extra_args=flags)
+        binary = compile_str(source, input_type="none", extra_args=flags)
     except CompilerToolError as error:
         raise LoweringError(f"IREE could not compile the lowered model:\n{_summary(str(error))}") from None
     cache.store(key, binary)

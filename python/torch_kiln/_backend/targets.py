@@ -20,7 +20,7 @@ class Toolchain:
     pipeline: str
     """From the torch dialect to IREE's input."""
     flags: tuple[str, ...] = ()
-    tosa_pipeline: str = "func.func(kiln-expand-math)"
+    tosa_pipeline: str = ""
     """From TOSA to IREE's input."""
 
 
@@ -56,20 +56,22 @@ def _cpu(name: str | None) -> Toolchain:
     if name not in CPUS:
         raise ArgumentError(f"unknown CPU target {name!r}; use one of {', '.join(CPUS)}")
     cpu = CPUS[name]
+    options = f"vector-bits={cpu.vector_bits} vector-registers={cpu.vector_registers} threads={threads}"
     return Toolchain(
         Target("cpu", name, cpu.features),
-        f"kiln-cpu-pipeline{{vector-bits={cpu.vector_bits} vector-registers={cpu.vector_registers} "
-        f"threads={threads}}}",
+        f"kiln-cpu-pipeline{{{options}}}",
         (
             "--iree-hal-target-device=local",
             "--iree-hal-local-target-device-backends=llvm-cpu",
             f"--iree-llvmcpu-target-triple={cpu.features[0]}-unknown-unknown-eabi-elf",
             f"--iree-llvmcpu-target-cpu={'generic' if name == 'aarch64' else name}",
-            f"--iree-llvmcpu-number-of-threads={threads}",
+            "--iree-llvmcpu-loop-vectorization",
+            "--iree-llvmcpu-loop-interleaving",
             "--iree-llvmcpu-debug-symbols=false",
             # Otherwise IREE copies all weights into one buffer when it loads them.
             "--iree-stream-resource-memory-model=unified",
         ),
+        f"kiln-cpu-pipeline{{tosa=true {options}}}",
     )
 
 

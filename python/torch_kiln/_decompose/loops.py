@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-# Short loops are written out, which is also the only form that TOSA takes.
-_MOST_UNROLLED = 12
+# Each step of a loop waits for the device, but each written-out step must be traced.
+_MOST_UNROLLED = 4
 
 
 def repeat(
@@ -42,14 +42,7 @@ def repeat_while(
         return [x.clone(memory_format=torch.contiguous_format) for x in tensors]
 
     def body(i: torch.Tensor, *rest: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        # IREE crashes unless each carried tensor takes its dynamic sizes from its own last value.
-        following = [
-            new if all(isinstance(size, int) for size in old.shape) else torch.where(i < 0, old, new)
-            for old, new in zip(rest, step(i, *rest), strict=False)
-        ]
-        return i + 1, *fresh(following)
+        return i + 1, *fresh(step(i, *rest))
 
     first = torch.scalar_tensor(0, dtype=torch.int64)
-    steps, *results = torch.ops.higher_order.while_loop(goes_on, body, (first, *fresh(carried)), tuple(fixed))
-    # IREE can fail to schedule a program that uses results straight from a loop, so a kernel reads each.
-    return [torch.where(steps < 0, x.new_zeros(()), x) for x in results]
+    return torch.ops.higher_order.while_loop(goes_on, body, (first, *fresh(carried)), tuple(fixed))[1:]

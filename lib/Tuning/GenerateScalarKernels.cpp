@@ -1,37 +1,14 @@
-// IREE's own code generator fails on many valid ops for a GPU, so it gets only the matmuls that
-// suit tensor cores.
+// IREE's own code generators fail on many valid ops, and get some wrong in silence. So they see
+// only the matmuls that suit tensor cores.
 #include "kiln/Passes.h"
 #include "kiln/Tuning/ScalarKernels.h"
 
 namespace kiln {
-#define GEN_PASS_DEF_GENERATEGPUKERNELS
+#define GEN_PASS_DEF_GENERATESCALARKERNELS
 #include "kiln/Passes.h.inc"
 
-/// Copies `source` into the elements of `target` from `offsets` on. An empty `steps` means 1.
-static Value emitInsert(const KernelContext &context, Value source, const iree::Buffer &target,
-                        const Shape &offsets, const Shape &steps = {}) {
-  auto [b, views, kernels] = context;
-  View from = views.of(source);
-  Shape shape = views.shape(source), strides = contiguousStrides(target.shape);
-  Size first = positionOf(0, strides, offsets);
-  for (auto [stride, step] : llvm::zip(strides, steps))
-    stride = stride * step;
-  Value result =
-      kernels.dispatch(b, "copy", product(shape), from.buffer, target, [&](iree::KernelBody &body) {
-        Shape at = body.unflatten(body.item(), body.import(shape));
-        body.store(readView(body, from, at), body.memory({}),
-                   positionOf(body.import(first), body.import(strides), at));
-      });
-  views.noteShape(result, target.shape);
-  return result;
-}
-
-static iree::Buffer newBuffer(Views &views, Value like) {
-  return {{}, cast<RankedTensorType>(like.getType()), views.shape(like)};
-}
-
 static Value emitConcat(const KernelContext &context, tensor::ConcatOp concat) {
-  iree::Buffer result = newBuffer(context.views, concat);
+  iree::Buffer result{{}, concat.getType(), context.views.shape(concat)};
   Shape offsets(concat.getRank(), 0);
   for (Value input : concat.getInputs()) {
     result.value = emitInsert(context, input, result, offsets);
@@ -41,37 +18,12 @@ static Value emitConcat(const KernelContext &context, tensor::ConcatOp concat) {
   return result.value;
 }
 
-static Shape sizesOf(Views &views, ArrayRef<OpFoldResult> mixed) {
-  return llvm::map_to_vector<4>(mixed, [&](OpFoldResult size) { return views.size(size); });
-}
-
-static Value emitPad(const KernelContext &context, tensor::PadOp pad) {
-  Value element = pad.getConstantPaddingValue();
-  if (!element || (pad.getRegion().isAncestor(element.getParentRegion()) &&
-                   !matchPattern(element, m_Constant())))
+static Value emitLinalg(const KernelContext &context, linalg::LinalgOp op) {
+  std::optional<ScalarNest> nest = ScalarNest::of(context, op);
+  if (!nest)
     return {};
-  auto [b, views, kernels] = context;
-  iree::Buffer result = newBuffer(views, pad);
-  View source = views.of(pad.getSource());
-  Shape shape = views.shape(pad.getSource()), before = sizesOf(views, pad.getMixedLowPad());
-  auto emit = [&](iree::KernelBody &body) {
-    Shape at = body.unflatten(body.item(), body.import(result.shape));
-    Value isInside = arith::ConstantIntOp::create(body, 1, 1);
-    for (auto [index, first, size] : llvm::zip(at, body.import(before), body.import(shape))) {
-      index = index - first;
-      Value fits = arith::CmpIOp::create(body, arith::CmpIPredicate::ult, index.materialize(body),
-                                         size.materialize(body));
-      isInside = arith::AndIOp::create(body, isInside, fits);
-    }
-    auto finish = [&](Value value) {
-      body.store(value, body.memory({}), body.item());
-      scf::YieldOp::create(body);
-    };
-    scf::IfOp::create(
-        body, isInside, [&](OpBuilder &, Location) { finish(readView(body, source, at)); },
-        [&](OpBuilder &, Location) { finish(body.importNumber(element)); });
-  };
-  return kernels.dispatch(b, "pad", product(result.shape), source.buffer, result, emit);
+  return context.kernels.device == iree::Device::Cpu ? emitLoops(context, *nest)
+                                                     : emitThreads(context, *nest);
 }
 
 /// Gives the tensors of bools the type in which the kernels store them.
@@ -123,7 +75,7 @@ static void compareInHalves(arith::CmpIOp op) {
 
 namespace {
 
-struct GenerateGpuKernels : impl::GenerateGpuKernelsBase<GenerateGpuKernels> {
+struct GenerateScalarKernels : impl::GenerateScalarKernelsBase<GenerateScalarKernels> {
   using Base::Base;
 
   Value kernelsFor(const KernelContext &context, Operation *op) {
@@ -132,23 +84,21 @@ struct GenerateGpuKernels : impl::GenerateGpuKernelsBase<GenerateGpuKernels> {
         .Case([&](linalg::FillOp op) {
           // IREE would let all ops that start from a kernel without inputs update the same memory.
           bool startsSum = llvm::any_of(op->getUsers(), llvm::IsaPred<linalg::LinalgOp>);
-          return startsSum ? Value() : emitThreads(context, op);
+          return startsSum ? Value() : emitLinalg(context, op);
         })
         .Case([&](linalg::LinalgOp op) {
-          return op->hasAttr(kTensorCoresAttribute) ? Value() : emitThreads(context, op);
+          return op->hasAttr(kTensorCoresAttribute) ? Value() : emitLinalg(context, op);
         })
         .Case([&](scf::ForOp op) { return emitUpdateLoop(context, op); })
         .Case([&](tensor::ConcatOp op) { return emitConcat(context, op); })
         .Case([&](tensor::PadOp op) { return emitPad(context, op); })
-        .Case([&](tensor::ExtractSliceOp op) {
-          return emitInsert(context, op, newBuffer(views, op), {});
-        })
+        .Case([&](tensor::ExtractSliceOp op) { return emitCopy(context, op).value; })
         .Case([&](tensor::InsertSliceOp op) {
           return op.getSourceType().getRank() != op.getType().getRank()
                      ? Value()
                      : emitInsert(context, op.getSource(), emitCopy(context, op.getDest()),
-                                  sizesOf(views, op.getMixedOffsets()),
-                                  sizesOf(views, op.getMixedStrides()));
+                                  views.sizes(op.getMixedOffsets()),
+                                  views.sizes(op.getMixedStrides()));
         })
         .Default(Value());
   }
@@ -174,21 +124,25 @@ struct GenerateGpuKernels : impl::GenerateGpuKernelsBase<GenerateGpuKernels> {
   }
 
   void runOnOperation() override {
-    // @prepare runs on the host.
-    auto forward = getOperation().lookupSymbol<func::FuncOp>("forward");
-    if (!forward || !forward.getBody().hasOneBlock()) {
-      getOperation().emitError("expected a function @forward of one block");
+    auto forward = getOperation().lookupSymbol<func::FuncOp>(entry);
+    auto kind = StringSwitch<std::optional<iree::Device>>(device)
+                    .Case("cpu", iree::Device::Cpu)
+                    .Case("cuda", iree::Device::Cuda)
+                    .Case("vulkan", iree::Device::Vulkan)
+                    .Default(std::nullopt);
+    if (!forward || !forward.getBody().hasOneBlock() || !kind) {
+      getOperation().emitError("expected a function @")
+          << entry << " of one block, and a device of cpu, cuda or vulkan";
       return signalPassFailure();
     }
-    iree::Kernels kernels(getOperation(), isVulkan ? iree::Device::Vulkan : iree::Device::Cuda,
-                          wideBools ? 32 : 8);
+    iree::Kernels kernels(getOperation(), *kind, wideBools ? 32 : 8);
     ImplicitLocOpBuilder b(forward.getLoc(), &getContext());
     Views views(b);
     rewrite({b, views, kernels}, forward.front());
     if (wideBools)
       widenBools(forward);
     for (Operation &op : getOperation())
-      if (isVulkan && !isa<func::FuncOp>(op))
+      if (kind == iree::Device::Vulkan && !isa<func::FuncOp>(op))
         op.walk(compareInHalves);
   }
 };
