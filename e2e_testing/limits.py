@@ -10,7 +10,10 @@ Limit = tuple[str, type[Exception]]
 
 _LIMITS: dict[tuple[str, str], Limit] = {}
 # For all cases with this word in their name.
-_TOSA_LACKS = {"float64": "TOSA has no float64", "empty": "every dimension of a TOSA tensor is at least 1"}
+_TOSA_LACKS = {
+    "float64": ("TOSA has no float64", TOSA),
+    "empty": ("every dimension of a TOSA tensor is at least 1", ["reference_model"]),
+}
 
 
 def limit(reason: str, targets: Collection[str], error: type[Exception], *names: str) -> None:
@@ -19,14 +22,14 @@ def limit(reason: str, targets: Collection[str], error: type[Exception], *names:
 
 
 def limit_of(name: str, target: str) -> Limit | None:
-    for word, reason in _TOSA_LACKS.items():
-        if target in TOSA and word in name:
+    for word, (reason, targets) in _TOSA_LACKS.items():
+        if target in targets and word in name:
             return reason, LoweringError
     return _LIMITS.get((name, target))
 
 
-limit(_TOSA_LACKS["float64"], TOSA, LoweringError, "var_large_mean")
-limit(_TOSA_LACKS["empty"], TOSA, LoweringError, "softmax_degenerate")
+limit(*_TOSA_LACKS["float64"], LoweringError, "var_large_mean")
+limit(*_TOSA_LACKS["empty"], LoweringError, "softmax_degenerate")
 limit(
     "TOSA has no float64, for a float computed from dynamic sizes",
     (*TOSA_ON_IREE, "tosa_ptx"),

@@ -1,12 +1,14 @@
 """Compares torch-kiln with eager on the samples of PyTorch's own OpInfo database."""
 
+import collections
 import contextlib
 import copy
+import functools
+import itertools
+import random
 import re
-import warnings
 import zlib
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -16,6 +18,8 @@ import torch_kiln
 
 from .framework import TARGETS
 from .framework import TOLERANCES as CASE_TOLERANCES
+from .limits import TOSA
+from .outcome import Outcome, outcome_of, quietly
 
 with torch.random.fork_rng():
     from torch.testing._internal.common_methods_invocations import op_db
@@ -26,17 +30,19 @@ _UNCOMPARABLE = re.compile(
     r"|rrelu|fractional_max_pool|_lowrank|jiterator|^resize"
 )
 OPS = {op.full_name: op for op in op_db if not _UNCOMPARABLE.search(op.full_name)}
+DTYPES = {
+    **{"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16, "c64": torch.complex64},
+    **{"i64": torch.int64, "i32": torch.int32, "i16": torch.int16, "i8": torch.int8, "ui8": torch.uint8},
+    **{"bool": torch.bool, "f64": torch.float64, "c128": torch.complex128},
+}
+INVALID = "invalid"
+"""Stands beside the dtypes, for the op's error inputs."""
 # Samples are compiled together, in modules of at most this many.
-_BATCH = 24
+_BATCH = 64
+# After so many, the other samples of a dtype are skipped.
+_MOST_REFUSALS = 3
 # The samples hold solvers and long sums of numbers up to 9, where eager's own error is near 1e-5.
 TOLERANCES = CASE_TOLERANCES | {torch.float32: (1e-4, 1e-4), torch.float64: (1e-10, 1e-10)}
-
-
-@dataclass(frozen=True)
-class Outcome:
-    status: str
-    """One of pass, refused, wrong and crash; or untested, if eager or torch.export takes no sample."""
-    reason: str = ""
 
 
 class _Calls(torch.nn.Module):
@@ -60,6 +66,7 @@ class _Calls(torch.nn.Module):
 
 
 def _assert_close(actual: Any, expected: Any) -> None:
+    assert len(pytree.tree_leaves(actual)) == len(pytree.tree_leaves(expected))
     for got, wanted in zip(pytree.tree_leaves(actual), pytree.tree_leaves(expected), strict=True):
         if not isinstance(wanted, torch.Tensor):
             assert repr(got) == repr(wanted), f"{got!r} is not {wanted!r}"
@@ -71,28 +78,10 @@ def _assert_close(actual: Any, expected: Any) -> None:
         torch.testing.assert_close(got, wanted, rtol=rtol, atol=atol * scale, equal_nan=True)
 
 
-def _summary(error: BaseException) -> str:
-    """Without shapes, paths and numbers, so that equal causes look equal."""
-    text = re.sub(r"cannot lower \d+ operations?:\s*- |tracing the model failed( at \S+)?: ", "", str(error))
-    return re.sub(r"\(.*\) -> \(.*\):", ":", text.strip().partition("\n")[0])[:160]
-
-
-def _try(calls: _Calls, target: Callable[..., Any]) -> Outcome:
+def _compare(calls: _Calls, target: str) -> None:
     inputs, eager_inputs = calls.tensors(), calls.tensors()
-    try:
-        actual = target(calls, calls.tensors(), None)(*inputs)
-    except torch_kiln.ExecutionError as error:
-        return Outcome("wrong", _summary(error))
-    except torch_kiln.KilnError as error:
-        is_ours = not re.match("kiln-opt|IREE|MLIR", str(error))
-        return Outcome("refused" if is_ours else "crash", _summary(error) if is_ours else str(error)[:600])
-    except Exception as error:
-        return Outcome("crash", f"{type(error).__name__}: {error}"[:600])
-    try:
-        _assert_close([actual, inputs], [calls(*eager_inputs), eager_inputs])
-    except (AssertionError, TypeError, ValueError) as error:
-        return Outcome("wrong", " ".join(str(error).split())[:300])
-    return Outcome("pass")
+    actual = TARGETS[target](calls, calls.tensors(), None)(*inputs)
+    _assert_close([actual, inputs], [calls(*eager_inputs), eager_inputs])
 
 
 def _succeeds(action: Callable[..., Any], *args: Any) -> bool:
@@ -112,44 +101,87 @@ def _exports(op: Any, sample: Any) -> bool:
     return _succeeds(lambda: torch.export.export(calls, calls.tensors()))
 
 
-def _spread(items: Sequence[Any], limit: int | None) -> list[Any]:
-    count = min(limit or len(items), len(items))
-    return [items[(2 * i + 1) * len(items) // (2 * count)] for i in range(count)]
+def _spread(items: Sequence[Any], limit: int | None, seed: int) -> list[Any]:
+    """One from each of `limit` equal stretches."""
+    count, draw = min(limit or len(items), len(items)), random.Random(seed).randrange
+    return [items[draw(i * len(items) // count, (i + 1) * len(items) // count)] for i in range(count)]
 
 
-def _failures(op: Any, samples: Sequence[Any], target: Callable[..., Any]) -> Iterable[tuple[Any, Outcome]]:
-    """Halves a batch that fails, to find its samples that do."""
-    if (outcome := _try(_Calls(op, samples), target)).status == "pass":
-        return
-    if len(samples) == 1:
-        yield samples[0], outcome
-        return
-    yield from _failures(op, samples[: len(samples) // 2], target)
-    yield from _failures(op, samples[len(samples) // 2 :], target)
+def _samples(op: Any, dtype: str, limit: int | None) -> list[Any]:
+    if DTYPES[dtype] not in op.supported_dtypes("cpu"):
+        return []
+    torch.manual_seed(seed := zlib.crc32(f"{op.full_name} {dtype}".encode()))
+    drawn = _spread(list(op.sample_inputs("cpu", DTYPES[dtype])), limit, seed)
+    return [x for x in drawn if _runs_in_eager(op, x)]
 
 
-def check(name: str, dtype: torch.dtype, target: str, limit: int | None = None) -> Outcome:
-    """The worst outcome among the op's samples, or `limit` of them. After three refusals it stops."""
+def _on(sample: Any, outcome: Outcome) -> Outcome:
+    return Outcome(outcome.status, f"{outcome.reason} [{sample.summary()[:300]}]")
+
+
+class _Verdicts:
+    """The worst outcome of each dtype so far."""
+
+    def __init__(self, op: Any, target: str) -> None:
+        self._op, self._target = op, target
+        self.outcomes: dict[str, Outcome] = {}
+        self._refusals = collections.Counter[str]()
+
+    def _is_open(self, dtype: str) -> bool:
+        status = self.outcomes.get(dtype, Outcome("pass")).status
+        return status in ("pass", "refused") and self._refusals[dtype] < _MOST_REFUSALS
+
+    def run(self, batch: Sequence[tuple[str, Any]]) -> None:
+        """Halves a batch that fails, to find its samples that do."""
+        if not (batch := [entry for entry in batch if self._is_open(entry[0])]):
+            return
+        calls = _Calls(self._op, [sample for _, sample in batch])
+        outcome = outcome_of(lambda: _compare(calls, self._target))
+        dtype, sample = batch[0]
+        if outcome.status == "pass":
+            self.outcomes = {dtype: outcome for dtype, _ in batch} | self.outcomes
+        elif len(batch) > 1:
+            self.run(batch[: len(batch) // 2])
+            self.run(batch[len(batch) // 2 :])
+        elif outcome.status != "refused":
+            self.outcomes[dtype] = _on(sample, outcome)
+        elif _exports(self._op, sample):
+            self._refusals[dtype] += 1
+            if self._refusals[dtype] == 1:
+                self.outcomes[dtype] = outcome
+
+
+def _assert_raises(calls: _Calls, target: str) -> None:
+    with contextlib.suppress(torch_kiln.ExecutionError):
+        TARGETS[target](calls, calls.tensors(), None)(*calls.tensors())
+        raise AssertionError("it runs, but eager raises")
+
+
+def _check_invalid(op: Any, target: str) -> dict[str, Outcome]:
+    """What eager rejects must raise a KilnError too, when it is compiled or called."""
+    torch.manual_seed(0)
+    given = op.error_inputs("cpu") if op.error_inputs_func else []
+    samples = [x.sample_input for x in given if not _runs_in_eager(op, x.sample_input)]
+    for sample in samples:
+        outcome = outcome_of(functools.partial(_assert_raises, _Calls(op, [sample]), target))
+        if outcome.status in ("wrong", "crash"):
+            return {INVALID: _on(sample, outcome)}
+    return {INVALID: Outcome("pass")} if samples else {}
+
+
+def check(name: str, target: str, limits: Mapping[str, int | None]) -> dict[str, Outcome]:
+    """The worst outcome for each key of `limits`: a dtype, with the most samples to take, or INVALID.
+
+    A dtype is left out if eager lacks it, or if all its samples are refused and beyond torch.export too.
+    """
     op = OPS[name]
-    if dtype not in op.supported_dtypes("cpu"):
-        return Outcome("untested", "eager lacks this dtype")
-    torch.manual_seed(zlib.crc32(name.encode()))
-    refusals: list[Outcome] = []
-    with warnings.catch_warnings(action="ignore"), torch.no_grad():
-        samples = [x for x in _spread(list(op.sample_inputs("cpu", dtype)), limit) if _runs_in_eager(op, x)]
-        batches = [samples[first : first + _BATCH] for first in range(0, len(samples), _BATCH)]
-        beyond_export = 0
-        for sample, outcome in (x for batch in batches for x in _failures(op, batch, TARGETS[target])):
-            if outcome.status != "refused":
-                return Outcome(outcome.status, f"{outcome.reason} [{sample.summary()[:300]}]")
-            if not _exports(op, sample):
-                beyond_export += 1
-            elif len(refusals := [*refusals, outcome]) == 3:
-                break
-    if refusals:
-        return refusals[0]
-    return (
-        Outcome("pass")
-        if beyond_export < len(samples)
-        else Outcome("untested", "torch.export cannot capture it")
-    )
+    verdicts = _Verdicts(op, target)
+    with quietly():
+        samples = [(x, sample) for x in DTYPES if x in limits for sample in _samples(op, x, limits[x])]
+        # TOSA refuses these, which would halve every batch.
+        apart = ("f64", "c128") if target in TOSA else ()
+        for _, group in itertools.groupby(samples, lambda entry: entry[0] in apart):
+            entries = list(group)
+            for first in range(0, len(entries), _BATCH):
+                verdicts.run(entries[first : first + _BATCH])
+        return verdicts.outcomes | (_check_invalid(op, target) if INVALID in limits else {})

@@ -84,22 +84,36 @@ def _refine(op: ir.Operation) -> None:
     op.result.set_type(ir.RankedTensorType.get(shape, declared.element_type))
 
 
+def _substitute_in(block: ir.Block, types: Sequence[ir.Type]) -> list[ir.Type]:
+    """Takes the types of the block's arguments, and gives those of its results."""
+    for argument, given in zip(block.arguments, types, strict=True):
+        argument.set_type(given)
+    *ops, results = block.operations
+    for op in ops:
+        if (numbers := _evaluate(op.operation)) is not None:
+            values = {"values": ir.Attribute.parse(f"dense<{numbers}> : tensor<{len(numbers)}xindex>")}
+            constant = ir.Operation.create(
+                "tosa.const_shape", [op.result.type], [], values, ip=ir.InsertionPoint(op)
+            )
+            op.result.replace_all_uses_with(constant.result)
+            op.erase()
+        elif len(op.regions):
+            passed = [x.type for x in op.operands][op.operation.name == "tosa.cond_if" :]
+            *_, given = (_substitute_in(region.blocks[0], passed) for region in op.regions)
+            for result, refined in zip(op.results, given, strict=True):
+                result.set_type(refined)
+        elif any("?" in str(result.type) for result in op.results):
+            _refine(op.operation)
+    return [value.type for value in results.operands]
+
+
 def substitute_sizes(module: ir.Module, shapes: Sequence[Sequence[int]]) -> None:
     function = module.body.operations[0]
-    *ops, results = function.entry_block.operations
     with module.context, ir.Location.unknown():
-        for argument, shape in zip(function.arguments, shapes, strict=True):
-            argument.set_type(ir.RankedTensorType.get(list(shape), argument.type.element_type))
-        for op in ops:
-            if (numbers := _evaluate(op.operation)) is not None:
-                values = {"values": ir.Attribute.parse(f"dense<{numbers}> : tensor<{len(numbers)}xindex>")}
-                constant = ir.Operation.create(
-                    "tosa.const_shape", [op.result.type], [], values, ip=ir.InsertionPoint(op)
-                )
-                op.result.replace_all_uses_with(constant.result)
-                op.erase()
-            elif any("?" in str(result.type) for result in op.results):
-                _refine(op.operation)
-        types = [[value.type for value in values] for values in (function.arguments, results.operands)]
-        function.function_type = ir.TypeAttr.get(ir.FunctionType.get(*types))
+        types = [
+            ir.RankedTensorType.get(list(shape), argument.type.element_type)
+            for argument, shape in zip(function.arguments, shapes, strict=True)
+        ]
+        results = _substitute_in(function.entry_block, types)
+        function.function_type = ir.TypeAttr.get(ir.FunctionType.get(types, results))
     module.operation.verify()

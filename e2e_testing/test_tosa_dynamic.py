@@ -9,8 +9,10 @@ from torch.export import Dim
 from torch.utils import _pytree as pytree
 
 import torch_kiln
+from torch_kiln import LoweringError
 from torch_kiln._import import new_context
 from torch_kiln._native import run_pipeline
+from torch_kiln._runtime.arrays import as_real
 
 from . import cases  # noqa: F401
 from .framework import CASES, SIZES, assert_matches
@@ -21,6 +23,12 @@ GATHER = (Path(__file__).parents[1] / "test/Conversion/TorchToTosa/gather-dynami
 PIPELINE = "torch-backend-to-tosa-backend-pipeline"
 # These mutate, branch or return numbers, so they have no one module for all sizes.
 NOT_PLAIN = ("mutate_", "size_results", "size_compared", "branch_", "cond_", "squeeze_dynamic")
+REFUSED = {
+    "layers_embedding_max_norm": "lower refuses a model that changes its weights",
+    "layers_resize_bytes": "TOSA computes sizes only from other sizes, not from floats",
+    "matrix_oblong_dynamic": "TOSA computes sizes only from other sizes, not from data",
+    "data_dependent_selection": "TOSA computes sizes only from other sizes, not from data",
+}
 
 
 @pytest.mark.parametrize(
@@ -39,14 +47,14 @@ def test_dynamic_gather(shape, index_shape):
         assert_matches(run_module(module, [x, index], [x.dtype]), [x.gather(-1, index)])
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        name
-        for name, case in CASES.items()
-        if any(size in SIZES for x in case.inputs for size in x.shape) and not name.startswith(NOT_PLAIN)
-    ],
-)
+def _dynamic_cases():
+    for name, case in CASES.items():
+        if any(size in SIZES for x in case.inputs for size in x.shape) and not name.startswith(NOT_PLAIN):
+            refusal = pytest.mark.xfail(name in REFUSED, reason=REFUSED.get(name, ""), raises=LoweringError)
+            yield pytest.param(name, marks=refusal)
+
+
+@pytest.mark.parametrize("name", list(_dynamic_cases()))
 def test_dynamic_case(name):
     torch.manual_seed(0)
     model, recipes, dims = CASES[name].build(), CASES[name].inputs, {size: Dim(size) for size in SIZES}
@@ -54,26 +62,7 @@ def test_dynamic_case(name):
     module = torch_kiln.lower(model, [x.make(0) for x in recipes], output_type="tosa", dynamic_shapes=dynamic)
     assert "?" in str(module.body.operations[0].type)
     inputs = [x.make(2) for x in recipes]
-    substitute_sizes(module, [x.shape for x in inputs])
+    substitute_sizes(module, [as_real(x).shape for x in inputs])
     with torch.no_grad():
         expected = pytree.tree_leaves(model(*inputs))
     assert_matches(run_module(module, inputs, [x.dtype for x in expected]), expected)
-
-
-UNFINISHED = {
-    "substitute_sizes cannot yet give sizes to a TOSA loop": "layers_lstm_dynamic_length "
-    "layers_gru_dynamic_length matrix_solvers_dynamic scan_dynamic loop_with_two_dynamic_results "
-    "sort_dynamic special_loops",
-    "this test does not pass complex tensors as pairs": "complex_arguments_and_weights",
-    "lower refuses a model that changes its weights": "layers_embedding_max_norm",
-    "it is refused for TOSA with dynamic sizes": "layers_resize_bytes matrix_oblong_dynamic "
-    "data_dependent_selection",
-    "kiln-opt crashes on it, which is a bug": "layers_ctc_loss",
-}
-
-
-@pytest.fixture(autouse=True)
-def _expect_unfinished(request):
-    for reason, names in UNFINISHED.items():
-        if request.node.name in (f"test_dynamic_case[{name}]" for name in names.split()):
-            request.applymarker(pytest.mark.xfail(reason=reason))

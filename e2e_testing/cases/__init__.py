@@ -4,6 +4,7 @@ from . import (  # noqa: F401
     complex_numbers,
     convolution,
     elementwise,
+    gradients,
     indexing,
     layers,
     layout,

@@ -82,6 +82,11 @@ case(
 )
 case("add_dynamic", torch.add, floats("n", 1, 5), floats("m", 5))
 case("add_dynamic_same_size", lambda x, y: x * y + x[:, :1], floats("n", "m"), floats("n", "m"))
+case(
+    "mul_by_zero",
+    lambda x: (x * 0, x * torch.zeros(2, 1), x.exp().log(), x.log().exp().isnan()),
+    exactly([nan, inf, -1.0]),
+)
 case("add_zero_rank", torch.add, floats(), floats())
 case("add_empty", torch.add, floats(0, 3), floats(3))
 case("add_bools", lambda x, y: (x + y, x * y, x + 1, x * 0.5), bools(9), bools(9))

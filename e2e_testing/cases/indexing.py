@@ -12,7 +12,7 @@ case("gather_smaller_index", lambda x, i: x.gather(-2, i), x345, ints(0, 4, 2, 9
 case("gather_dynamic", lambda x, i: x.gather(1, i), floats("n", "m"), ints(0, 2, "n", "s"))
 case("gather_bools", lambda x, i: x.gather(0, i), bools(6), ints(0, 6, 9))
 case("gather_scalar", lambda x, i: x.gather(0, i), floats(4), ints(0, 4))
-case("gather_empty", lambda x, i: x.gather(1, i), x345, ints(0, 4, 3, 0, 5))
+case("gather_empty", lambda x, i: (x.gather(1, i), x.gather(1, i.flatten())), x345, ints(0, 4, 3, 0, 5))
 case("take_along_dim", lambda x, i: x.take_along_dim(i, 1), x345, ints(0, 4, 3, 2, 1))
 case("index_select", lambda x, i: (x.index_select(1, i), x.index_select(-1, i[0])), x345, ints(0, 4, 6))
 case(

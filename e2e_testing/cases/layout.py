@@ -55,6 +55,7 @@ case("pad_ints", lambda x: F.pad(x, (1, 1), value=-3), ints(0, 9, 4))
 for mode in ("reflect", "replicate", "circular"):
     case(f"pad_{mode}", lambda x, mode=mode: F.pad(x, (2, 1, 1, 2), mode=mode), floats(1, 2, 4, 5))
 case("flip", lambda x: (x.flip(0), x.flip(1, -1)), dynamic)
+case("flip_of_selection", lambda x: x[..., 0].flip(1), x234)
 case("roll", lambda x: x.roll((1, -2), (0, 2)), x234)
 case("triangles", lambda x: (x.tril(), x.triu(1), x.tril(-1)), floats("n", "m"))
 case("diagonal", lambda x: (x.diagonal(), torch.diag(x[0])), floats(4, 4))
@@ -79,7 +80,15 @@ case(
     lambda x: (torch.zeros_like(x), torch.full_like(x, 3, dtype=torch.int8), x.new_ones(x.size(0), 2)),
     dynamic,
 )
-case("arange", lambda: (torch.arange(5), torch.arange(7, -3, -2), torch.arange(0, 1, 0.15)))
+case(
+    "arange",
+    lambda: (
+        torch.arange(5),
+        torch.arange(7, -3, -2),
+        torch.arange(0, 1, 0.15),
+        torch.arange(0.5, 4.9, 1.5, dtype=torch.int64),
+    ),
+)
 case("arange_empty", lambda: torch.arange(3, 3))
 case("arange_dynamic", lambda x: (torch.arange(x.size(0)) * x, torch.arange(x.size(0), 0, -2)), floats("s"))
 case("linspace_eye", lambda: (torch.linspace(-1, 2, 7), torch.eye(3, 4)))

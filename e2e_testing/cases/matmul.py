@@ -52,6 +52,21 @@ case(
 case(
     "addmm_ignores_bias", lambda b, x: torch.addmm(b, x, x, beta=0), exactly([float("nan")] * 3), floats(3, 3)
 )
+case(
+    "addmm_truncates_factors_of_ints",
+    lambda b, x: (torch.addmm(b, x, x, beta=0.6, alpha=2.7), torch.addbmm(b, x[None], x[None], beta=-1.5)),
+    *[ints(-9, 9, 3, 3, dtype=torch.int32)] * 2,
+)
+case(
+    "grouped_mm",
+    lambda rows, matrices, ends: (
+        F.grouped_mm(rows, matrices, offs=ends),
+        F.grouped_mm(rows[:2], matrices, offs=ends.clamp_max(2)),
+        F.grouped_mm(matrices, rows.T, offs=ends),
+        F.grouped_mm(rows.T, rows, offs=ends),
+    ),
+    *(floats(16, 8), floats(4, 8, 8), exactly([4, 4, 12, 16], torch.int32)),
+)
 case("baddbmm", torch.baddbmm, floats(2, 3, 9), floats(2, 3, 4), floats(2, 4, 9))
 case("einsum", lambda x, y: torch.einsum("bihd,bjhd->bhij", x, y), floats(2, 5, 3, 4), floats(2, 6, 3, 4))
 case("outer", torch.outer, floats(4), floats(9))

@@ -39,6 +39,11 @@ module_case(
     lambda: nn.Sequential(nn.ConvTranspose1d(4, 4, 3), nn.BatchNorm1d(4)),
     floats(2, 4, 9),
 )
+case(
+    "batch_norm_empty_statistics",
+    lambda x, y: torch.native_batch_norm(x, None, None, y, y.abs(), False, 0.1, 1e-5),
+    *(floats(2, 3), floats(3)),
+)
 module_case("group_norm", lambda: nn.GroupNorm(2, 6), floats(2, 6, 3, 4))
 module_case("group_norm_dynamic", lambda: nn.GroupNorm(3, 6), floats("n", 6, "s"))
 module_case("instance_norm", lambda: nn.InstanceNorm2d(3, affine=True), floats(2, 3, 4, 5))

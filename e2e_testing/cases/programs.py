@@ -88,3 +88,4 @@ case(
     ),
     *(ints(2, 6), floats("n", "m")),
 )
+case("item_float16", lambda x: x * x[1].item(), floats(3, dtype=torch.float16))

@@ -40,6 +40,12 @@ case(
     "prod_dim", lambda x, y: (x.prod(1, keepdim=True), y.prod(0)), x345, ints(-3, 4, 5, 2, dtype=torch.int32)
 )
 case("var_correction", lambda x: (x.var(1, correction=0), torch.var_mean(x, 2), x[:1].var(0)), x345)
+case(
+    "var_masked",
+    lambda x, m: torch.masked.var(x, 1, mask=m),
+    x345,
+    exactly([[True], [True], [False], [True]]),
+)
 case("var_large_mean", lambda x: x.var(), between(1000, 1001, 64, dtype=torch.float64))
 case("any_all", lambda x: (x.any(), x.all(), x.any(0), x.all(1, keepdim=True), x.any(dim=())), bools(3, 2))
 case("any_all_wide", lambda x: ((x > 2).any(1), (x > -2).all(1), x.any(0)), floats(5, 70))

@@ -19,6 +19,10 @@ static Lowered linear(Builder &b, Tensor input, Tensor weight, std::optional<Ten
 }
 
 static Tensor scaled(Tensor input, Value factor) {
+  // Eager first converts the factor to the tensor's dtype.
+  if (!torch::isFloat(input.dtype()) && isa<torch::FloatType>(factor.getType()))
+    factor =
+        input.builder().call("aten.Int.float", torch::IntType::get(factor.getContext()), {factor});
   return torch::constantNumber(factor) == 1.0 ? input : (input * factor).to(input.dtype());
 }
 

@@ -79,14 +79,18 @@ ChannelAffine batchNormAffine(OptionalTensor weight, OptionalTensor bias, Tensor
   return {scale, bias ? shift + bias->widened() : shift};
 }
 
-static Lowered inferenceBatchNorm(Builder &, Tensor input, OptionalTensor weight,
+static Lowered inferenceBatchNorm(Builder &b, Tensor input, OptionalTensor weight,
                                   OptionalTensor bias, Tensor mean, Tensor variance,
                                   Value /*momentum*/, double eps) {
   if (input.rank() < 2)
     return refuse("it needs an input with channels");
   auto [scale, shift] = batchNormAffine(weight, bias, mean, variance, eps);
-  return (input.widened() * scale.along(1, input.rank()) + shift.along(1, input.rank()))
-      .to(input.dtype());
+  Tensor result = input.widened() * scale.along(1, input.rank()) + shift.along(1, input.rank());
+  auto unsaved = [&](unsigned number) {
+    return b.isResultUsed(number) ? b.full({b.value(0)}, 0, b.resultType(number).getDtype())
+                                  : Value();
+  };
+  return {result.to(input.dtype()), unsaved(1), unsaved(2)};
 }
 
 static Lowered batchNorm(Builder &b, Tensor input, OptionalTensor weight, OptionalTensor bias,

@@ -14,6 +14,7 @@ from e2e_testing.framework import assert_matches
 from e2e_testing.ptx import assemble
 from torch_kiln._backend.targets import toolchain_for
 from torch_kiln._runtime import hardware
+from torch_kiln._runtime.devices import Device
 
 
 def target_of(compiled):
@@ -236,3 +237,46 @@ def test_tensor_too_large_for_a_shader_is_refused(dynamic):
         torch_kiln.compile(lambda x: (x[:, None] * x).sum(1), (x,), backend="vulkan", dynamic_shapes=dynamic)(
             x
         )
+
+
+class Tally(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.totals = torch.nn.Buffer(torch.zeros(500, dtype=torch.complex64))
+        self.seen = torch.nn.Buffer(torch.zeros(500, dtype=torch.bool))
+        self.calls = torch.nn.Buffer(torch.zeros(500, dtype=torch.int64))
+
+    def forward(self, index):
+        self.totals.add_(self.seen[index].sum() + 1j)
+        self.seen[index] = True
+        self.calls.add_(1)
+        return self.totals[0].real + self.calls[0]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"backend": "vulkan", "target": "baseline"},
+        {"backend": "vulkan", "output_type": "tosa", "tosa_target": torch_kiln.TosaTarget("1.0", allow_narrowing=True)},
+        pytest.param({"backend": "cuda"}, marks=pytest.mark.cuda),
+    ],
+)
+def test_the_state_of_a_loaded_model_stays_on_the_device(options, tmp_path, monkeypatch):
+    eager, path, moved = Tally(), tmp_path / "model.kiln", []
+    torch_kiln.compile(Tally(), (torch.tensor([1, 2]),), **options).save(path)
+    loaded = torch_kiln.load(path)
+
+    def call(model, *index):
+        assert_matches(model(torch.tensor(index)), eager(torch.tensor(index)))
+
+    call(loaded, 1, 2)
+    view, download = Device.view, Device.download
+    monkeypatch.setattr(Device, "view", lambda self, x: moved.append(x.nbytes) or view(self, x))
+    monkeypatch.setattr(Device, "download", lambda self, y, x: moved.append(x.nbytes) or download(self, y, x))
+    call(loaded, 2, 3)
+    with pytest.raises(torch_kiln.ExecutionError, match="index out of range"):
+        loaded(torch.tensor([4, 500]))
+    call(loaded, 3, 4)
+    assert 0 < max(moved) < 500
+    loaded.save(path)
+    call(torch_kiln.load(path), 1, 4)

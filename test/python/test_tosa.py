@@ -7,6 +7,7 @@ import sysconfig
 from pathlib import Path
 
 import iree.compiler
+import iree.runtime
 import pytest
 import torch
 import torch.nn.functional as F
@@ -156,7 +157,9 @@ def test_other_tools_read_the_files(model, x, tmp_path):
     torch_kiln.save_tosa(module, text)
     torch_kiln.save_tosa(module, flatbuffer)
     assert flatbuffer.read_bytes()[4:8] == b"TOSA" and len(list(tmp_path.iterdir())) == 2
-    assert iree.compiler.compile_file(str(text), input_type="tosa", target_backends=["llvm-cpu"])
+    binary = iree.compiler.compile_file(str(text), input_type="tosa", target_backends=["llvm-cpu"])
+    answer = iree.runtime.load_vm_flatbuffer(binary, driver="local-sync").forward(x.numpy()).to_host()
+    assert_matches(torch.tensor(answer), model(x).detach())
     scripts = Path(sysconfig.get_path("scripts"))
     for tool in filter(None, [scripts / "tosa-opt", scripts / "kiln-opt", shutil.which("mlir-opt-22")]):
         assert "tosa." in subprocess.run([tool, text], capture_output=True, text=True, check=True).stdout

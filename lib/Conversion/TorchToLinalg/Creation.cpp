@@ -10,6 +10,10 @@ static Lowered full(Builder &b, Shape shape, Scalar element) {
 }
 
 static Lowered arange(Builder &b, Scalar start, Scalar end, Scalar step) {
+  // Eager counts in doubles, except for an int64 result.
+  if (b.resultDtype().isInteger(64))
+    for (Scalar *number : {&start, &end, &step})
+      *number = number->to(b.resultDtype());
   if (step.asConstant() == 0.0)
     return refuse("'step' is zero");
   bool isWhole = !start.isFloat() && !end.isFloat() && !step.isFloat();

@@ -38,6 +38,9 @@ static Lowered item(Builder &b, Operation *op) {
   Type type = torch::builtinTypeOf(op->getResult(0).getType());
   if (!type || !b.requireEqual(product(input.shape()), 1))
     return refuse("only a tensor of one element converts to an int, a float or a bool");
+  // IREE's host code has no 16-bit floats.
+  if (Type wide = torch::computeDtype(input.dtype()); wide != input.dtype())
+    input = b.generate(input.shape(), wide, [&](const Indices &at) { return input[at].to(wide); });
   Value known = torch::isFloat(input.dtype()) ? Value() : numberIn(b, input);
   Scalar element =
       known ? Scalar(b, known, input.dtype()) : input.extract(Indices(input.rank(), 0));

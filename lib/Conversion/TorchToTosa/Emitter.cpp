@@ -52,6 +52,8 @@ Value Emitter::sizeValue(Value size) {
   Operation *op = size.getDefiningOp();
   if (auto dim = dyn_cast_if_present<tensor::DimOp>(op)) {
     Array source = arrayOf(dim.getSource());
+    if (!refusal.empty())
+      return shapeValue(Size(1));
     int64_t axis = *dim.getConstantIndex();
     if (source.shape[axis].dynamicValue() != size && !source.shape[axis].sameAs(Size(*this, size)))
       return shapeValue(source.shape[axis]);
@@ -204,6 +206,10 @@ Array Emitter::map(StringRef name, ArrayRef<Array> operands, Type element,
   Ints order = lead->rank() <= kHighestRank ? lead->order : significant(shape, lead->order);
   auto values =
       llvm::map_to_vector(operands, [&](const Array &operand) { return stored(operand, order); });
+  // MLIR folds x * 0 to 0 even if x is NaN, unless the zero is hidden.
+  for (Value &value : values)
+    if (name == "mul" && matchPattern(value, m_AnyZeroFloat()))
+      value = tosa::IdentityOp::create(*this, value.getType(), value);
   if (name == "mul")
     values.push_back(splat(getI8IntegerAttr(0), 1).value);
   if (name == "negate")

@@ -129,10 +129,16 @@ void Translator::controlFlow(Operation *op) {
   SetVector<Value> captured;
   getUsedValuesDefinedAbove(op->getRegions(), captured);
   // A size is measured again inside, from the tensor that it came from.
-  for (size_t i = 0; i < captured.size(); ++i)
-    if (Operation *producer = captured[i].getDefiningOp();
-        producer && !arrays.contains(captured[i]))
+  for (size_t i = 0; i < captured.size(); ++i) {
+    Value value = captured[i];
+    if (Operation *producer = value.getDefiningOp(); producer && !arrays.contains(value))
       captured.insert_range(producer->getOperands());
+    else if (isa<TensorType>(value.getType()))
+      for (const Shape &shape : {shapeOf(*this, value), views.shape(value)})
+        for (const Size &size : shape)
+          if (!size.isStatic())
+            captured.insert(size.dynamicValue());
+  }
   captured.remove_if([&](Value value) {
     return !arrays.contains(value) ||
            (!isa<TensorType>(value.getType()) && value.getType().isIndex());

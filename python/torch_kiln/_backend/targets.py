@@ -68,6 +68,7 @@ def _cpu(name: str | None) -> Toolchain:
             "--iree-llvmcpu-loop-vectorization",
             "--iree-llvmcpu-loop-interleaving",
             "--iree-llvmcpu-debug-symbols=false",
+            "--iree-llvmcpu-link-ukernel-bitcode=false",
             # Otherwise IREE copies all weights into one buffer when it loads them.
             "--iree-stream-resource-memory-model=unified",
         ),

@@ -293,6 +293,7 @@ def capture(
         cause = f"{type(error).__name__}: {error}"
         if isinstance(error, GuardOnDataDependentSymNode):
             cause = (
-                "Python code branches on a tensor's value; use torch.cond, torch.where or torch.while_loop"
+                "Python code branches on a tensor's value; use torch.cond, torch.where or torch.while_loop, "
+                "or torch.compile, which runs such a branch in Python"
             )
         raise CaptureError(f"tracing the model failed{f' at {origin}' if origin else ''}: {cause}") from error

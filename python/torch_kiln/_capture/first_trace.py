@@ -78,8 +78,8 @@ FIRST_TRACE: Table = {
     aten.as_strided_scatter.default: scatter_to_memory,
     aten.as_strided_.default: _restride_single_elements,
     aten.split.Tensor: _split_dynamic,
-    # Fake tensors cannot give the shapes of these.
-    **{op: OURS[op] for op in (aten.geqrf.default, aten.linalg_lstsq.default)},
+    # Fake tensors cannot give the shapes of these, or only for some of the dtypes that eager takes.
+    **{op: OURS[op] for op in (aten.geqrf.default, aten.linalg_lstsq.default, aten._grouped_mm.default)},
     # The torch dialect takes the default dtype to be float32, and a result of bool cannot say otherwise.
     **{
         op.Scalar: functools.partial(_compare_in_default_dtype, op.Scalar)

@@ -157,6 +157,21 @@ def bench_command(
     display.table([row], as_json)
 
 
+@main.command("ops")
+@click.argument("pattern", default="")
+@click.option("--output-type", type=click.Choice(["linalg", "tosa"]), help="Only through this IR.")
+@click.option("--dtype", metavar="NAME", help="Only this dtype, like f16 or i64.")
+@click.option("--refused", is_flag=True, help="Only what does not pass.")
+@_json_option
+def ops_command(
+    pattern: str, output_type: str | None, dtype: str | None, refused: bool, as_json: bool
+) -> None:
+    """List the measured support for each PyTorch operator whose name contains PATTERN."""
+    from .support import matching
+
+    display.table(matching(pattern, output_type, dtype, refused), as_json)
+
+
 @main.command("doctor")
 @_json_option
 def doctor_command(as_json: bool) -> None:

@@ -53,7 +53,7 @@ def write_vmfb(program: Program, path: Path) -> str:
     command = ["iree-run-module", f"--device={device}", f"--module={path}"]
     state_files = [path.with_suffix(f".state{number}.npy") for number in range(len(interface.state))]
     first_state = sum(isinstance(x, TensorParameter) for x in interface.parameters.values())
-    state = map(arrays.as_real, interface.state)
+    state = map(arrays.as_real, program.current_state())
     # No file is replaced until all are written.
     with contextlib.ExitStack() as files:
         files.enter_context(replacing(path)).write_bytes(code.binary)

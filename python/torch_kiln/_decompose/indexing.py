@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
 
 from .registry import aten, decomposes, require, widened
 from .selection import nonzero
@@ -51,6 +51,12 @@ def _masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     require(mask.sum() <= source.numel(), "masked_scatter's source has fewer elements than its mask")
     places = (mask.flatten().cumsum(0) - 1).clamp(0, source.numel() - 1)
     return torch.where(mask, source.flatten()[places].view(x.shape), x) if source.numel() else x.clone()
+
+
+@decomposes(aten.gather.default)
+def _gather_nothing(x: Tensor, dim: int, index: Tensor, **_: bool) -> Any:
+    """An empty index may have any rank and dtype."""
+    return x.new_empty(index.shape) if statically_known_true(index.numel() == 0) else NotImplemented
 
 
 @decomposes(aten.take.default)

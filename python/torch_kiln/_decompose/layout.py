@@ -1,5 +1,6 @@
 """Ops that move elements."""
 
+import math
 from typing import Any
 
 import torch
@@ -26,6 +27,12 @@ for _name in "detach narrow permute select slice split unbind".split():
 @decomposes(aten.view_copy.default, aten.view_copy.dtype)
 def _view_copy(x: torch.Tensor, like: Any) -> torch.Tensor:
     return x.clone(memory_format=torch.contiguous_format).view(like)
+
+
+@decomposes(aten.resize.default)
+def _resize(x: torch.Tensor, size: Any, **_: Any) -> torch.Tensor:
+    """Eager leaves new elements uninitialised."""
+    return aten.constant_pad_nd(x.flatten(), [0, math.prod(size) - x.numel()]).view(size)
 
 
 @decomposes(aten.diagonal.default, aten.diagonal_copy.default)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from . import householder, ldl, least_squares, lu, spectra  # noqa: F401
+from . import grouped_matmul, householder, ldl, least_squares, lu, spectra  # noqa: F401
 from .loops import repeat_while
 from .matrix_parts import identity, is_empty, row_major
 from .registry import aten, borrow, decomposes, refuse, require, widened

@@ -15,6 +15,7 @@ from . import arrays
 from .arrays import DTYPE_OF_ELEMENT, Array
 from .devices import Device, instance, open_device
 from .hardware import Target, require_support
+from .resident import Resident
 
 PARAMETER_SCOPE = "model"
 
@@ -43,6 +44,10 @@ def _differs(array: Array, element: str) -> bool:
     return element in ("f32", "i32") and array.itemsize != 4
 
 
+def _stored_dtype(array: Array, element: str) -> str:
+    return DTYPE_OF_ELEMENT[element] if _differs(array, element) else arrays.dtype_name(array)
+
+
 def converted(array: Array, element: str) -> Array:
     """The array with MLIR's element type `element`, which may have 32 bits for its 64, or for a bool."""
     if not _differs(array, element):
@@ -54,6 +59,13 @@ def converted(array: Array, element: str) -> Array:
             "use a target with the int64 extension"
         )
     return result
+
+
+def _view(device: Device, array: Array | Resident, element: str) -> Any:
+    if not isinstance(array, Resident):
+        return device.view(converted(array, element))
+    view = array.view_on(device, _stored_dtype(array.parts, element))
+    return _view(device, array.on_host(), element) if view is None else view
 
 
 @dataclass(frozen=True)
@@ -110,7 +122,7 @@ class Code:
             return self._sessions.setdefault(ordinal, _Session(device, context, threading.Lock()))
 
     def __call__(self, inputs: Sequence[Array], outputs: list[Array | None], ordinal: int = 0) -> None:
-        """Fills the outputs, which are new and dense. One that is None becomes a NumPy array."""
+        """Fills the outputs, which are new and dense, or Resident. One that is None becomes a NumPy array."""
         session = self._sessions.get(ordinal) or self._open(ordinal)
         try:
             with session.device.in_use():
@@ -123,26 +135,31 @@ class Code:
             raise ExecutionError(f"IREE failed: {error}") from None
 
     def _target_for(self, output: Array | None, element: str) -> Array | None:
+        if isinstance(output, Resident):
+            return arrays.empty(output.parts.shape, _stored_dtype(output.parts, element))
         if output is None or not _differs(output, element):
             return output
         return arrays.empty(output.shape, DTYPE_OF_ELEMENT[element], arrays.place_of(output))
 
     def _run(self, session: _Session, inputs: Sequence[Array], outputs: list[Array | None]) -> None:
         device, convention = session.device, self.convention
-        read = [converted(inputs[i], convention.input_elements[i]) for i in convention.inputs]
+        read = [_view(device, inputs[i], convention.input_elements[i]) for i in convention.inputs]
         written = [self._target_for(outputs[i], convention.output_types[i][0]) for i in convention.outputs]
         if convention.checks:
             written.append(arrays.empty((), "int32"))
         buffers = [None if array is None else device.buffer_for(array) for array in written]
         # These references outlive the call, so that no thread of IREE's frees a Python object.
-        passed = [*map(device.view, read), *(buffer for buffer in buffers if buffer is not None)]
+        passed = [*read, *(buffer for buffer in buffers if buffer is not None)]
         arguments, results = iree.VmVariantList(len(passed)), iree.VmVariantList(len(written))
         for reference in passed:
             arguments.push_ref(reference)
-        device.await_writers(array for array in [*read, *written] if array is not None)
+        device.await_writers(array for array in [*inputs, *written] if arrays.is_array(array))
         with session.lock:
             session.context.invoke(self._function, arguments, results)
 
+        staying = [
+            position for position, i in enumerate(convention.outputs) if isinstance(outputs[i], Resident)
+        ]
         for position, (array, buffer) in enumerate(zip(written, buffers, strict=True)):
             if array is None:
                 view = results.get_as_object(position, iree.HalBufferView)
@@ -150,12 +167,14 @@ class Code:
                 array = written[position] = arrays.empty(view.shape, DTYPE_OF_ELEMENT[element])
                 if array.size:
                     device.download(view.get_buffer(), array)
-            elif not device.shares(array):
+            elif not device.shares(array) and position not in staying:
                 device.download(buffer, array)
         if convention.checks and (status := int(written[-1])):  # type: ignore[arg-type]
             raise failed_check(convention.checks[status - 1])
-        for number, array in zip(convention.outputs, written, strict=False):
-            if outputs[number] is None:
+        for number, array, buffer in zip(convention.outputs, written, buffers, strict=False):
+            if (output := outputs[number]) is None:
                 outputs[number] = array
-            elif outputs[number] is not array:
-                arrays.assign(outputs[number], array)
+            elif isinstance(output, Resident):
+                output.hold(device, buffer, array)  # type: ignore[arg-type]
+            elif output is not array:
+                arrays.assign(output, array)

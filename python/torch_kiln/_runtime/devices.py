@@ -80,7 +80,11 @@ class Device:
             buffer = self._imported(arrays.as_bytes(array).__dlpack__()).get_buffer()
         else:
             return self._imported(sys.modules["torch"].utils.dlpack.to_dlpack(array))
-        return iree.HalBufferView(buffer, tuple(array.shape), _ELEMENT_TYPES[arrays.dtype_name(array)])
+        return self.view_as(buffer, array)
+
+    @staticmethod
+    def view_as(buffer: Any, like: Array) -> Any:
+        return iree.HalBufferView(buffer, tuple(like.shape), _ELEMENT_TYPES[arrays.dtype_name(like)])
 
     def _imported(self, capsule: Any) -> Any:
         return self.hal.from_dlpack_capsule(capsule, memory_access=iree.MemoryAccess.ALL)

@@ -11,6 +11,7 @@ from . import arrays
 from .arrays import Array, Place
 from .hardware import Target
 from .interface import Interface, Symbols
+from .resident import Resident
 
 
 class Runnable(Protocol):
@@ -23,6 +24,17 @@ class Runnable(Protocol):
 class Program:
     interface: Interface
     code: Runnable
+    residents: tuple[Resident, ...] = ()
+    """If there are any, calls use them in place of the interface's state."""
+
+    def current_state(self) -> tuple[Array, ...]:
+        for resident in self.residents:
+            resident.on_host()
+        return self.interface.state
+
+
+def _as_parts(array: Array | Resident | None) -> Any:
+    return arrays.as_real(array) if arrays.is_array(array) else array
 
 
 def _place_of_results(program: Program, tensors: Sequence[Array], default: Place) -> Place:
@@ -52,7 +64,7 @@ class Plan:
 
     def __init__(self, program: Program, leaves: Sequence[Any], symbols: Symbols, default: Place) -> None:
         """Results go to `default` if the call has no arrays."""
-        self._interface, self._code = program.interface, program.code
+        self._interface, self._code, self._residents = program.interface, program.code, program.residents
         self._tensors = [index for index, leaf in enumerate(leaves) if arrays.is_array(leaf)]
         self._place = _place_of_results(program, [leaves[index] for index in self._tensors], default)
         self._ordinal = getattr(self._place, "index", None) or 0
@@ -62,8 +74,8 @@ class Plan:
         self._has_complex = any(map(arrays.is_complex, [*dtypes, *map(arrays.dtype_name, read)]))
 
     def _run_on_parts(self, inputs: Sequence[Array], outputs: list[Array | None]) -> None:
-        written = [None if array is None else arrays.as_real(array) for array in outputs]
-        self._code(list(map(arrays.as_real, inputs)), written, self._ordinal)
+        written = list(map(_as_parts, outputs))
+        self._code(list(map(_as_parts, inputs)), written, self._ordinal)
         for index, (shape, dtype) in enumerate(self._outputs):
             if shape is None and arrays.is_complex(dtype):
                 parts: Array = written[index]
@@ -89,6 +101,12 @@ class Plan:
         outputs = [
             None if shape is None else arrays.empty(shape, dtype, place) for shape, dtype in self._outputs
         ]
+        changed = list(enumerate(interface.mutated, len(outputs) - len(interface.mutated)))
+        for index, resident in enumerate(self._residents, len(self._tensors)):
+            inputs[index] = resident
+        for position, index in changed:
+            if isinstance(inputs[index], Resident):
+                outputs[position] = inputs[index]
         if self._has_complex:
             self._run_on_parts(inputs, outputs)
         else:
@@ -97,6 +115,7 @@ class Plan:
             if shape is None:
                 outputs[index] = arrays.copied(outputs[index], dtype, place)
 
-        for index, value in zip(reversed(interface.mutated), reversed(outputs), strict=False):
-            arrays.assign(inputs[index], value)
+        for position, index in changed:
+            if outputs[position] is not inputs[index]:
+                arrays.assign(inputs[index], outputs[position])
         return interface.results.fill(outputs)

@@ -17,6 +17,7 @@ from .hardware import Target
 from .interface import ConstantParameter, Container, DynamicSize, Interface, Output, Path, TensorParameter
 from .nesting import TreeResults, constant_as_json, constant_from_json
 from .program import Program
+from .resident import Resident
 
 Json = dict[str, Any]
 
@@ -89,7 +90,9 @@ def _program_as_json(program: Program, state: list[int], blobs: container.Blobs)
     }
 
 
-def _program_from_json(entry: Json, state: Sequence[np.ndarray], blobs: Sequence[np.ndarray]) -> Program:
+def _program_from_json(
+    entry: Json, state: Sequence[np.ndarray], residents: Sequence[Resident], blobs: Sequence[np.ndarray]
+) -> Program:
     interface = Interface(
         parameters=dict(map(_argument_from_json, entry["arguments"])),
         guards=tuple(entry["guards"]),
@@ -108,7 +111,8 @@ def _program_from_json(entry: Json, state: Sequence[np.ndarray], blobs: Sequence
     code = Code(Target(**target), blobs[entry["module"]], blobs[entry["source"]])
     weights = entry["weights"]
     code.take_parameters({int(number): _array_from_json(weights[number], blobs) for number in weights})
-    return Program(interface, code)
+    is_on_gpu = code.target.backend != "cpu"
+    return Program(interface, code, tuple(residents[number] for number in entry["state"] if is_on_gpu))
 
 
 def save_programs(
@@ -116,7 +120,7 @@ def save_programs(
 ) -> None:
     blobs = container.Blobs()
     # Programs that change the same tensor must go on sharing it.
-    state = {arrays.identity(array): array for program in programs for array in program.interface.state}
+    state = {arrays.identity(array): array for program in programs for array in program.current_state()}
     numbers = {identity: number for number, identity in enumerate(state)}
     manifest = {
         "made_with": {name: _version(name) for name in ("torch-kiln", "iree-base-runtime")},
@@ -151,7 +155,10 @@ def load_programs(path: str | os.PathLike[str]) -> tuple[inspect.Signature, list
             ]
         )
         state = [arrays.copied(_array_from_json(entry, blobs)) for entry in manifest["state"]]
-        first, *others = (_program_from_json(entry, state, blobs) for entry in manifest["programs"])
+        residents = list(map(Resident, state))
+        first, *others = (
+            _program_from_json(entry, state, residents, blobs) for entry in manifest["programs"]
+        )
     except FileError:
         raise
     except KilnError as error:

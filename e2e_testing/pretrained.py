@@ -1,0 +1,50 @@
+"""Pretrained models from Hugging Face, at their full size."""
+
+from collections.abc import Callable
+
+import torch
+import transformers as hf
+
+from .architectures import Inputs, compare
+from .outcome import Outcome, quietly
+
+
+def _text() -> Inputs:
+    mask = torch.arange(24) < torch.tensor([[24], [15]])
+    return {"input_ids": torch.randint(5, 20000, (2, 24)), "attention_mask": mask.long()}
+
+
+def _target_text() -> Inputs:
+    return {"decoder_input_ids": torch.randint(5, 20000, (2, 7))}
+
+
+def _image() -> Inputs:
+    return {"pixel_values": torch.randn(1, 3, 224, 224)}
+
+
+MODELS: dict[str, tuple[str, Callable[[], Inputs]]] = {
+    "google-bert/bert-base-uncased": ("MaskedLM", _text),
+    "FacebookAI/roberta-base": ("MaskedLM", _text),
+    "openai-community/gpt2": ("CausalLM", _text),
+    "HuggingFaceTB/SmolLM2-135M-Instruct": ("CausalLM", _text),
+    "google-t5/t5-small": ("Seq2SeqLM", lambda: _text() | _target_text()),
+    "google/vit-base-patch16-224": ("ImageClassification", _image),
+    "facebook/dinov2-small": ("", _image),
+    "facebook/detr-resnet-50": ("ObjectDetection", _image),
+    "openai/whisper-tiny": (
+        "SpeechSeq2Seq",
+        lambda: {"input_features": torch.randn(2, 80, 3000)} | _target_text(),
+    ),
+    "facebook/wav2vec2-base-960h": ("CTC", lambda: {"input_values": torch.randn(1, 16000)}),
+}
+"""The task and the inputs of each."""
+
+
+def check(name: str, target: str) -> Outcome:
+    task, draw = MODELS[name]
+    torch.manual_seed(0)
+    with quietly():
+        loader = getattr(hf, f"AutoModelFor{task}" if task else "AutoModel")
+        model = loader.from_pretrained(name, dtype=torch.float32).eval()
+        model.config.use_cache = False
+        return compare(model, draw, target)

@@ -1,0 +1,38 @@
+"""The suites that others wrote, or that follow what people run, each with its record."""
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from . import architectures, opinfo, pretrained
+from .record import ROUTES, Outcomes, Record
+
+ROOT = Path(__file__).parents[1]
+Limits = Mapping[str, int | None]
+# The most samples that are recorded for each dtype. Each dtype draws others.
+DEPTH: Limits = dict.fromkeys(opinfo.DTYPES, 1) | {"f32": None, opinfo.INVALID: None}
+
+
+@dataclass(frozen=True)
+class Suite:
+    names: Collection[str]
+    check: Callable[[str, str, Limits], Outcomes]
+    """Takes a name and a target."""
+    record: Record
+    routes: Collection[str] = tuple(ROUTES)
+
+
+SUITES = {
+    "ops": Suite(opinfo.OPS, opinfo.check, Record(ROOT / "python/torch_kiln/_cli/op_support.csv")),
+    "architectures": Suite(
+        architectures.ARCHITECTURES,
+        lambda name, target, _: {"f32": architectures.check(name, target)},
+        Record(ROOT / "e2e_testing/records/architectures.csv"),
+    ),
+    "pretrained": Suite(
+        pretrained.MODELS,
+        lambda name, target, _: {"f32": pretrained.check(name, target)},
+        Record(ROOT / "e2e_testing/records/pretrained.csv"),
+        ["linalg"],
+    ),
+}
