@@ -78,6 +78,12 @@ static std::string replaceResults(Operation *op, SmallVector<Value> values) {
   return "";
 }
 
+/// A core op can have a decomposition too, for the forms of it that its rule lacks.
+static std::string decomposeIfPossible(Operation *op) {
+  const auto *rule = decompose::decompositions().find(op);
+  return rule ? decompose::decomposeOp(op, *rule) : "this operator has no lowering";
+}
+
 /// Replaces and erases `op`, or returns why it cannot.
 static std::string convertOp(Operation *op, LowerOp lower) {
   if (!torch::isTorchOp(op) || isCarrier(op))
@@ -90,19 +96,16 @@ static std::string convertOp(Operation *op, LowerOp lower) {
   } else if (!isa<torch::LiteralOp>(op) && succeeded(OpBuilder(op).tryFold(op, folded)) &&
              !folded.empty()) {
     op->replaceAllUsesWith(folded);
+  } else if (refusal = decomposeIfPossible(op); refusal.empty()) {
+    for (Operation *part : opsBetween(previous, op))
+      if (refusal.empty())
+        refusal = convertOp(part, lower);
   } else if (std::optional<Lowered> lowered = lower(op)) {
     refusal = lowered->refusal;
     if (refusal.empty())
       refusal = verifierComplaint(opsBetween(previous, op));
     if (refusal.empty())
       refusal = replaceResults(op, lowered->values);
-  } else if (const auto *rule = decompose::decompositions().find(op)) {
-    refusal = decompose::decomposeOp(op, *rule);
-    for (Operation *part : opsBetween(previous, op))
-      if (refusal.empty())
-        refusal = convertOp(part, lower);
-  } else {
-    refusal = "this operator has no lowering";
   }
   if (refusal.empty())
     op->erase();

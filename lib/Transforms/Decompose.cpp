@@ -14,6 +14,7 @@ const Decompositions &decompositions() {
     addViewDecompositions(rules);
     addCreationDecompositions(rules);
     addReductionDecompositions(rules);
+    addIndexingDecompositions(rules);
     addLayerDecompositions(rules);
     addNormalizationDecompositions(rules);
     return rules;

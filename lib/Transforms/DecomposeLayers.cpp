@@ -26,9 +26,13 @@ static Tensor scaled(Tensor input, Value factor) {
   return torch::constantNumber(factor) == 1.0 ? input : (input * factor).to(input.dtype());
 }
 
+template <bool sumsBatch>
 static Lowered addProduct(Builder &b, Tensor bias, Tensor lhs, Tensor rhs, Value beta,
                           Value alpha) {
-  Tensor result = scaled(b.matmul(lhs.widened(), rhs.widened()), alpha);
+  if (sumsBatch && (lhs.rank() != 3 || rhs.rank() != 3))
+    return refuse("both batches must have rank 3");
+  Tensor product = b.matmul(lhs.widened(), rhs.widened());
+  Tensor result = scaled(sumsBatch ? product.sum({0}).squeeze({0}) : product, alpha);
   // With beta = 0 the bias is not read, so its NaNs do not spread.
   if (torch::constantNumber(beta) != 0.0)
     result = result + scaled(bias.widened(), beta);
@@ -108,7 +112,8 @@ static Lowered dropout(Builder &, Tensor input, double probability, bool trainin
 void addLayerDecompositions(Decompositions &rules) {
   rules.add({"aten.mm", "aten.bmm", "aten.mv", "aten.dot"}, matmul);
   rules.add("aten.linear", linear);
-  rules.add({"aten.addmm", "aten.addmv", "aten.baddbmm"}, addProduct);
+  rules.add({"aten.addmm", "aten.addmv", "aten.baddbmm"}, addProduct<false>);
+  rules.add("aten.addbmm", addProduct<true>);
   rules.add({"aten.conv1d", "aten.conv2d", "aten.conv3d"}, conv);
   rules.add({"aten.conv_transpose1d", "aten.conv_transpose2d.input", "aten.conv_transpose3d.input"},
             convTransposed);

@@ -1,4 +1,4 @@
-// Reductions, in terms of sum, amax and amin.
+// Reductions, in terms of sum, amax, amin and sort.
 #include "kiln/Transforms/TorchBuilder.h"
 
 namespace kiln::decompose {
@@ -29,8 +29,8 @@ static Lowered mean(Builder &b, Tensor input, Dims dims, bool keepDims) {
 }
 
 static Lowered prodAll(Builder &b, Tensor input) {
-  Tensor flat = input.view({b.product(input.sizes())});
-  return b.instead("aten.prod.dim_int", {flat, 0, false, torch::dtypeCode(b.resultDtype())});
+  return b.instead("aten.prod.dim_int",
+                   {input.flattened(), 0, false, torch::dtypeCode(b.resultDtype())});
 }
 
 static Lowered varianceAndMean(Builder &b, Tensor input, Dims dims,
@@ -43,6 +43,18 @@ static Lowered varianceAndMean(Builder &b, Tensor input, Dims dims,
 
 static Lowered varianceUnbiased(Builder &b, Tensor input, Dims dims, bool unbiased, bool keepDims) {
   return varianceAndMean(b, input, dims, unbiased, keepDims);
+}
+
+static Lowered vectorNorm(Builder &b, Tensor input, double order, Dims dims, bool keepDims) {
+  Tensor x = input.to(torch::computeDtype(b.resultDtype())).map("aten.abs");
+  auto power = [&](Tensor base, double exponent) {
+    return b.tensor("aten.pow.Tensor_Scalar", base.shape(), base.dtype(), {base, exponent});
+  };
+  Tensor norm = order == 0           ? x.compare("ne", 0).to(x.dtype()).sum(dims)
+                : !std::isinf(order) ? power(power(x, order).sum(dims), 1 / order)
+                : order > 0          ? x.amax(dims)
+                                     : x.amin(dims);
+  return finish(b, norm, dims, keepDims);
 }
 
 template <bool isAny> static Lowered anyOrAll(Builder &b, Tensor input, Dims dims, bool keepDims) {
@@ -84,9 +96,35 @@ template <bool isMax>
 static Lowered argExtreme(Builder &b, Tensor input, Dims dims, bool keepDims) {
   if (dims.size() <= 1)
     return finish(b, firstPosition(b, input, extreme<isMax>(input, dims), dims), dims, keepDims);
-  Tensor flat = input.view({b.product(input.sizes())});
+  Tensor flat = input.flattened();
   Tensor index = firstPosition(b, flat, extreme<isMax>(flat, {0}), allDims(flat));
   return index.view(Sizes(keepDims ? input.rank() : 0, b.value(1)));
+}
+
+/// `count` values and indices from place `first` of the sorted dimension.
+static Lowered sortedPart(Builder &b, Tensor input, int64_t dim, bool descending, Value first,
+                          Value count, bool keepDim) {
+  b.require(b.call("aten.le.int", b.getType<torch::BoolType>(),
+                   {b.integer("aten.add.int", first, count), input.size(dim)}),
+            "k is larger than the dimension");
+  Type order = torch::ValueTensorType::get(input.shape(), torch::int64Dtype(b.getContext()));
+  Operation *sorted =
+      b.OpBuilder::create(b.getLoc(), b.getStringAttr("torch.aten.sort"),
+                          {input, b.value(dim), b.value(descending)}, {input.type(), order});
+  auto part = [&](Value whole) {
+    return Tensor(b, whole).slice(dim, first, count).squeeze(keepDim ? Ints() : Ints{dim});
+  };
+  return {part(sorted->getResult(0)), part(sorted->getResult(1))};
+}
+
+static Lowered topK(Builder &b, Tensor input, Value k, Dim dim, bool largest) {
+  return sortedPart(b, input, dim, largest, b.value(0), k, true);
+}
+
+static Lowered kthValue(Builder &b, Tensor input, int64_t k, Dim dim, bool keepDim) {
+  if (k < 1)
+    return refuse("'k' must be at least 1");
+  return sortedPart(b, input, dim, false, b.value(k - 1), b.value(1), keepDim);
 }
 
 void addReductionDecompositions(Decompositions &rules) {
@@ -104,6 +142,9 @@ void addReductionDecompositions(Decompositions &rules) {
   rules.add("aten.min", extremeOfAll<false>);
   rules.add("aten.max.dim", extremeWithIndex<true>);
   rules.add("aten.min.dim", extremeWithIndex<false>);
+  rules.add("aten.linalg_vector_norm", vectorNorm);
+  rules.add("aten.topk", topK);
+  rules.add("aten.kthvalue", kthValue);
   rules.add("aten.argmax", argExtreme<true>);
   rules.add("aten.argmin", argExtreme<false>);
 }

@@ -159,6 +159,15 @@ static Lowered stack(Builder &b, SmallVector<Tensor> inputs, int64_t dim) {
   return b.instead("aten.cat", {tensorList(b, pieces), dim});
 }
 
+static Lowered tensorOfNumbers(Builder &b, SmallVector<Value> numbers) {
+  if (numbers.empty())
+    return b.full({b.value(0)}, 0, b.resultDtype());
+  return stack(
+      b,
+      llvm::map_to_vector(numbers, [&](Value each) { return b.full({}, each, b.resultDtype()); }),
+      0);
+}
+
 static Lowered repeat(Builder &b, Tensor input, Sizes repeats) {
   if (std::ssize(repeats) < input.rank())
     return refuse("'repeats' is shorter than the tensor's rank");
@@ -191,7 +200,7 @@ void addViewDecompositions(Decompositions &rules) {
   rules.add("aten.unsqueeze", unsqueeze);
   rules.add({"aten.squeeze.dim", "aten.squeeze.dims", "prims.squeeze"}, squeezeDims);
   rules.add("aten.squeeze", squeezeAll);
-  rules.add("aten.flatten.using_ints", flatten);
+  rules.add({"aten.flatten.using_ints", "prims.collapse"}, flatten);
   rules.add("aten.unflatten.int", unflatten);
   rules.add("aten.select.int", select);
   rules.add("aten.select_scatter", selectScatter);
@@ -199,6 +208,7 @@ void addViewDecompositions(Decompositions &rules) {
   rules.add("aten.split.Tensor", split);
   rules.add("aten.unbind.int", unbind);
   rules.add("aten.stack", stack);
+  rules.add("aten.tensor", tensorOfNumbers);
   rules.add("aten.repeat", repeat);
   rules.add("aten.numel", numel);
   rules.add("aten.size", sizeList);

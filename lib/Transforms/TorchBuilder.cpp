@@ -88,6 +88,13 @@ Tensor Builder::instead(StringRef name, ArrayRef<Operand> operands) {
   return {*this, call(name, resultType(), operands)};
 }
 
+void Builder::require(Value condition, StringRef message) {
+  if (isa<torch::ValueTensorType>(condition.getType()))
+    condition = call("aten.Bool.Tensor", getType<torch::BoolType>(),
+                     {tensor("aten.all", {}, getI1Type(), {condition})});
+  torch::RuntimeAssertOp::create(*this, condition, message);
+}
+
 Tensor Builder::full(const Sizes &sizes, const Operand &fill, Type dtype) {
   return tensor("aten.full", staticShape(sizes), dtype,
                 {sizeList(sizes), fill, torch::dtypeCode(dtype), none, none, none});
@@ -133,6 +140,8 @@ Tensor Tensor::view(const Sizes &sizes) const {
   return b->tensor("aten.view", staticShape(sizes), dtype(), {value, b->sizeList(sizes)});
 }
 
+Tensor Tensor::flattened() const { return view({b->product(sizes())}); }
+
 Tensor Tensor::unsqueeze(int64_t dim) const {
   Sizes result = sizes();
   result.insert(result.begin() + dim, b->value(1));
@@ -162,6 +171,12 @@ Tensor Tensor::slice(int64_t dim, Value start, Value length) const {
   result[dim] = staticSize(length);
   return b->tensor("aten.slice.Tensor", result, dtype(),
                    {value, dim, start, b->integer("aten.add.int", start, length), 1});
+}
+
+Tensor Tensor::indexSelect(int64_t dim, Tensor index) const {
+  Ints result(shape());
+  result[dim] = index.shape()[0];
+  return b->tensor("aten.index_select", result, dtype(), {value, dim, index});
 }
 
 Tensor Tensor::along(int64_t dim, int64_t rank) const {

@@ -257,7 +257,11 @@ class Tally(torch.nn.Module):
     "options",
     [
         {"backend": "vulkan", "target": "baseline"},
-        {"backend": "vulkan", "output_type": "tosa", "tosa_target": torch_kiln.TosaTarget("1.0", allow_narrowing=True)},
+        {
+            "backend": "vulkan",
+            "output_type": "tosa",
+            "tosa_target": torch_kiln.TosaTarget("1.0", allow_narrowing=True),
+        },
         pytest.param({"backend": "cuda"}, marks=pytest.mark.cuda),
     ],
 )

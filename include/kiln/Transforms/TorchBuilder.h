@@ -47,11 +47,13 @@ public:
   /// This tensor in the dtype that PyTorch computes with.
   Tensor widened() const { return to(torch::computeDtype(dtype())); }
   Tensor view(const Sizes &sizes) const;
+  Tensor flattened() const;
   Tensor unsqueeze(int64_t dim) const;
   Tensor squeeze(ArrayRef<int64_t> dims) const;
   Tensor expand(const Sizes &sizes) const;
   Tensor transpose(int64_t first, int64_t second) const;
   Tensor slice(int64_t dim, Value start, Value length) const;
+  Tensor indexSelect(int64_t dim, Tensor index) const;
   /// A vector, viewed so that it broadcasts along `dim` of a tensor of `rank`.
   Tensor along(int64_t dim, int64_t rank) const;
 
@@ -95,6 +97,9 @@ public:
   /// An op with the result type of the op being replaced.
   Tensor instead(StringRef name, ArrayRef<Operand> operands);
 
+  /// Checks that a bool, or all of a tensor of bools, is true when the program runs.
+  void require(Value condition, StringRef message);
+
   Tensor full(const Sizes &sizes, const Operand &fill, Type dtype);
   Tensor arange(Value end);
   /// `otherwise`, with `chosen` in the places where the condition holds.
@@ -106,6 +111,7 @@ using Decompositions = Rules<Builder>;
 void addViewDecompositions(Decompositions &rules);
 void addCreationDecompositions(Decompositions &rules);
 void addReductionDecompositions(Decompositions &rules);
+void addIndexingDecompositions(Decompositions &rules);
 void addLayerDecompositions(Decompositions &rules);
 void addNormalizationDecompositions(Decompositions &rules);
 const Decompositions &decompositions();

@@ -38,12 +38,30 @@ static Lowered arange(Builder &b, Scalar start, Scalar end, Scalar step) {
   });
 }
 
+/// The bytes of a number run from its low end.
 static Lowered reinterpret(Builder &b, Tensor input) {
   Type dtype = b.resultDtype();
-  if (input.dtype().getIntOrFloatBitWidth() != dtype.getIntOrFloatBitWidth())
-    return refuse("the two dtypes must be equally wide");
-  return b.generate(input.shape(), dtype,
-                    [&](const Indices &at) { return input[at].bitcast(dtype); });
+  int64_t from = input.dtype().getIntOrFloatBitWidth(), to = dtype.getIntOrFloatBitWidth();
+  if (from == to)
+    return b.generate(input.shape(), dtype,
+                      [&](const Indices &at) { return input[at].bitcast(dtype); });
+  int64_t last = input.rank() - 1, narrow = std::min(from, to), parts = std::max(from, to) / narrow;
+  if (last < 0 || narrow == 1 || !b.requireEqual(input.size(last) * from % to, 0))
+    return refuse("the last dimension does not hold a whole number of the new elements");
+  Type word = b.getIntegerType(parts * narrow, false);
+  auto bitsAt = [&](const Indices &at, const Size &index) {
+    return input.extract(at.with(last, index)).bitcast(b.getIntegerType(from, false)).to(word);
+  };
+  Indices shape = input.shape().with(last, input.size(last) * from / to);
+  return b.generate(shape, dtype, [&](const Indices &at) {
+    Scalar bits = b.constant(0, word);
+    auto shift = [&](const Size &part) { return b.scalar(part * narrow).to(word); };
+    if (from > to)
+      bits = bitsAt(at, at[last] / parts).apply<arith::ShRUIOp>(shift(at[last] % parts));
+    for (int64_t part = 0; from < to && part < parts; ++part)
+      bits = bits | bitsAt(at, at[last] * parts + part).apply<arith::ShLIOp>(shift(part));
+    return bits.to(b.getIntegerType(to, false)).bitcast(dtype);
+  });
 }
 
 static Lowered literal(Builder &b, Operation *op) {

@@ -216,6 +216,7 @@ static void addLogic(LinalgRules &rules) {
   add("aten.ge", ToCommon, [](Scalar x, Scalar y) { return x >= y; });
   add("aten.isnan", ToCommon, [](Scalar x) { return x.isNaN(); });
   add("aten.isinf", ToCommon, isInfinite);
+  add("aten.isfinite", ToCommon, [](Scalar x) { return ~(isInfinite(x) | x.isNaN()); });
 
   auto both = [](Scalar x, Scalar y) { return x & y; };
   auto either = [](Scalar x, Scalar y) { return x | y; };

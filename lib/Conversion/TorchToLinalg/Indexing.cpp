@@ -49,6 +49,8 @@ static Tensor atLeastVector(Builder &b, const Tensor &input) {
 
 // result[i, j, k] = input[i, j, index[i, j, k]], for dim = 2.
 static Lowered gather(Builder &b, Tensor input, Dims dims, Tensor index) {
+  if (index.isEmpty() && b.resultType().getSizes() == ArrayRef(staticShape(index.shape())))
+    return b.empty(index.shape(), input.dtype());
   bool givesScalar = index.rank() == 0;
   if (std::max<int64_t>(input.rank(), 1) != std::max<int64_t>(index.rank(), 1))
     return refuse("the input has rank {0} and the index has rank {1}", input.rank(), index.rank());
@@ -127,7 +129,7 @@ struct AdvancedIndex {
         continue;
       }
       if (!holdsIndices(*index))
-        return refuse("indices must hold int32 or int64; a mask gives a size that depends on data");
+        return refuse("indices must hold int32 or int64");
       auto both = b.broadcastShapes(common, index->shape());
       if (!both)
         return refuse("index shapes {0} and {1} do not broadcast", describe(common),
@@ -234,7 +236,7 @@ static Lowered scatterReduce(Builder &b, Tensor input, Dim dim, Tensor index, Te
               : kind == "amin" ? scatter<Update::Min>
                                : nullptr;
   if (!rule || !includesInput)
-    return refuse("only sum, prod, amax and amin with include_self are supported");
+    return refuse("'reduce' must be sum, prod, mean, amax or amin");
   return rule(b, input, dim, index, source);
 }
 

@@ -158,6 +158,38 @@ static Lowered flip(Builder &b, Tensor input, Dims dims) {
   });
 }
 
+static Lowered diagonal(Builder &b, Tensor input, int64_t offset, Dim rows, Dim columns) {
+  if (rows == columns)
+    return refuse("'dim1' and 'dim2' are the same");
+  Size down = std::max<int64_t>(-offset, 0), right = std::max<int64_t>(offset, 0);
+  Ints others;
+  Indices shape;
+  for (int64_t dim : llvm::seq(input.rank())) {
+    if (dim != rows && dim != columns) {
+      others.push_back(dim);
+      shape.push_back(input.size(dim));
+    }
+  }
+  shape.push_back(max(min(input.size(rows) - down, input.size(columns) - right), 0));
+  return b.generate(shape, input.dtype(), [&](const Indices &at) {
+    Indices source = Indices(input.rank(), at.back() + down).with(columns, at.back() + right);
+    for (auto [dim, index] : llvm::zip(others, at))
+      source[dim] = index;
+    return input.extract(source);
+  });
+}
+
+static Lowered unfold(Builder &b, Tensor input, Dim dim, Size length, Size step) {
+  Size room = input.size(dim) - length;
+  if (!requirePositiveStep(b, step) ||
+      !b.requireAtLeast(min(room, length), 0, "unfold's size does not fit the dimension"))
+    return refuse("'step' must be positive, and 'size' must fit the dimension");
+  return b.generate(
+      input.shape().with(dim, room / step + 1) + length, input.dtype(), [&](const Indices &at) {
+        return input.extract(at.slice(0, input.rank()).with(dim, at[dim] * step + at.back()));
+      });
+}
+
 void addLayoutRules(LinalgRules &rules) {
   rules.add("tensor_static_info_cast", staticInfoCast);
   rules.add("aten.view", view);
@@ -168,6 +200,8 @@ void addLayoutRules(LinalgRules &rules) {
   rules.add("aten.cat", cat);
   rules.add("aten.constant_pad_nd", constantPad);
   rules.add("aten.flip", flip);
+  rules.add("aten.diagonal", diagonal);
+  rules.add("aten.unfold", unfold);
 }
 
 } // namespace kiln::to_linalg

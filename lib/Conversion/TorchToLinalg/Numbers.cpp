@@ -64,6 +64,13 @@ template <bool isRemainder> static Lowered divideWhole(Builder &b, Operation *op
 
 static Lowered negative(Builder &b, Size number) { return b.scalar(0 - number); }
 
+template <bool isAny> static Lowered anyOrAll(Builder &b, SmallVector<Scalar> flags) {
+  Scalar result = b.constant(!isAny, b.getI1Type());
+  for (Scalar flag : flags)
+    result = isAny ? result | flag.toBool() : result & flag.toBool();
+  return result;
+}
+
 static Lowered assertNumber(Builder &b, Scalar condition, StringRef message) {
   b.require(condition.toBool(), message);
   return {};
@@ -94,6 +101,8 @@ void addNumberRules(LinalgRules &rules) {
   rules.addRaw("aten.remainder.int", divideWhole<true>);
   rules.add("prim.min.int", smaller);
   rules.add("prim.max.int", larger);
+  rules.add("aten.any.bool", anyOrAll<true>);
+  rules.add("aten.all.bool", anyOrAll<false>);
   rules.add("aten._assert_scalar", assertNumber);
   rules.add("aten._assert_async.msg", assertTensor);
   rules.addRaw("runtime.assert", runtimeAssert);
@@ -104,11 +113,13 @@ void addNumberRules(LinalgRules &rules) {
   add({"aten.Int.bool", "aten.Int.float", "aten.Int.Scalar", "aten.Float.bool", "aten.Float.int",
        "aten.Float.Scalar", "aten.Bool.int", "aten.Bool.float"},
       ToResult, [](Scalar x) { return x; });
-  add({"aten.add.float", "aten.add.float_int"}, ToResult, [](Scalar x, Scalar y) { return x + y; });
-  add("aten.sub.float", ToResult, [](Scalar x, Scalar y) { return x - y; });
-  add({"aten.mul.float", "aten.mul.float_int", "aten.mul.int_float"}, ToResult,
+  add({"aten.add", "aten.add.float", "aten.add.float_int"}, ToResult,
+      [](Scalar x, Scalar y) { return x + y; });
+  add({"aten.sub", "aten.sub.float"}, ToResult, [](Scalar x, Scalar y) { return x - y; });
+  add({"aten.mul", "aten.mul.float", "aten.mul.float_int", "aten.mul.int_float"}, ToResult,
       [](Scalar x, Scalar y) { return x * y; });
-  add({"aten.div.float", "aten.div.int"}, ToFloat, [](Scalar x, Scalar y) { return x / y; });
+  add({"aten.div", "aten.div.float", "aten.div.int"}, ToFloat,
+      [](Scalar x, Scalar y) { return x / y; });
   add({"aten.pow.int_to_int", "aten.pow.float"}, ToResult, power);
   add("aten.neg.float", ToResult, [](Scalar x) { return -x; });
   add({"aten.sqrt.int", "aten.sqrt.float"}, ToFloat,

@@ -12,8 +12,8 @@ static const to_linalg::LinalgRules &linalgRules() {
   static const LinalgRules all = [] {
     LinalgRules rules;
     for (auto add : {addElementwiseRules, addNumberRules, addCreationRules, addLayoutRules,
-                     addIndexingRules, addReductionRules, addMatmulRules, addConvolutionRules,
-                     addPoolingRules, addControlFlowRules})
+                     addIndexingRules, addReductionRules, addSortingRules, addMatmulRules,
+                     addConvolutionRules, addPoolingRules, addControlFlowRules})
       add(rules);
     return rules;
   }();
@@ -24,6 +24,7 @@ SmallVector<StringRef> operatorsLoweredToLinalg() {
   SmallVector<StringRef> names = llvm::to_vector(linalgRules().names());
   llvm::append_range(names, decompose::decompositions().names());
   llvm::sort(names);
+  names.erase(llvm::unique(names), names.end());
   return names;
 }
 

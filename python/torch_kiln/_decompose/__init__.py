@@ -37,6 +37,6 @@ def _everything() -> Table:
 
 
 def decomposition_table(kept: Collection[str] = ()) -> Table:
-    whole = lowerable_operators().difference(map(operator_name, OURS)).union(kept)
+    whole = lowerable_operators().difference(map(operator_name, OURS | BORROWED)).union(kept)
     table = {op: rule for op, rule in _everything().items() if operator_name(op) not in whole}
     return table | {aten.select.int: indexing.select_by_value}

@@ -10,7 +10,7 @@ from .loops import repeat
 from .registry import aten, borrow, decomposes, widened
 from .sorting import as_rows, doublings, from_rows
 
-borrow(aten.dist, aten.linalg_vector_norm)
+borrow(aten.dist, aten.isfinite, aten.linalg_vector_norm)
 
 
 @decomposes(aten.std.correction)

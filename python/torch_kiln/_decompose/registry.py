@@ -13,8 +13,8 @@ aten = torch.ops.aten
 Table = dict[Any, Callable[..., Any]]
 
 OURS: Table = {}
-"""These come before kiln-opt's own lowering."""
 BORROWED: Table = {}
+"""Both come before kiln-opt's own lowering, which may know only the forms in torch-mlir's files."""
 
 
 def decomposes(*ops: OpOverload) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
@@ -30,7 +30,7 @@ def decomposes(*ops: OpOverload) -> Callable[[Callable[..., Any]], Callable[...,
 
 
 def borrow(*ops: Any) -> None:
-    """Takes sound decompositions that PyTorch has, but leaves out of its core set."""
+    """Takes sound decompositions that PyTorch has."""
     BORROWED.update(get_decompositions(ops))
 
 

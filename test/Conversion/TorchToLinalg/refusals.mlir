@@ -128,12 +128,11 @@ func.func @layout(%x: !torch.vtensor<[2,3],f32>, %y: !torch.vtensor<[4,4],f32>, 
   return
 }
 
-func.func @indexing(%x: !torch.vtensor<[2,3],f32>, %i: !torch.vtensor<[2,3,1],si64>, %wide: !torch.vtensor<[2,5],si64>, %four: !torch.vtensor<[4],si64>, %mask: !torch.vtensor<[2],i1>) {
+func.func @indexing(%x: !torch.vtensor<[2,3],f32>, %i: !torch.vtensor<[2,3,1],si64>, %wide: !torch.vtensor<[2,5],si64>, %four: !torch.vtensor<[4],si64>) {
   %int-1 = torch.constant.int -1
   %false = torch.constant.bool false
   %int0 = torch.constant.int 0
   %list_i_i_i_opt = torch.prim.ListConstruct %i, %i, %i : (!torch.vtensor<[2,3,1],si64>, !torch.vtensor<[2,3,1],si64>, !torch.vtensor<[2,3,1],si64>) -> !torch.list<optional<vtensor>>
-  %list_mask_opt = torch.prim.ListConstruct %mask : (!torch.vtensor<[2],i1>) -> !torch.list<optional<vtensor>>
   %list_wide_four_opt = torch.prim.ListConstruct %wide, %four : (!torch.vtensor<[2,5],si64>, !torch.vtensor<[4],si64>) -> !torch.list<optional<vtensor>>
   // expected-error @below {{the input has rank 2 and the index has rank 3}}
   %0 = torch.aten.gather %x, %int-1, %i, %false : !torch.vtensor<[2,3],f32>, !torch.int, !torch.vtensor<[2,3,1],si64>, !torch.bool -> !torch.vtensor<[2,3],f32>
@@ -147,8 +146,6 @@ func.func @indexing(%x: !torch.vtensor<[2,3],f32>, %i: !torch.vtensor<[2,3,1],si
   %4 = torch.aten.embedding %x, %x, %int-1, %false, %false : !torch.vtensor<[2,3],f32>, !torch.vtensor<[2,3],f32>, !torch.int, !torch.bool, !torch.bool -> !torch.vtensor<[2,3,3],f32>
   // expected-error @below {{3 indices are too many}}
   %5 = torch.aten.index.Tensor %x, %list_i_i_i_opt : !torch.vtensor<[2,3],f32>, !torch.list<optional<vtensor>> -> !torch.vtensor<[2],f32>
-  // expected-error @below {{a mask gives a size that depends on data}}
-  %6 = torch.aten.index.Tensor %x, %list_mask_opt : !torch.vtensor<[2,3],f32>, !torch.list<optional<vtensor>> -> !torch.vtensor<[?,3],f32>
   // expected-error @below {{index shapes [2, 5] and [4] do not broadcast}}
   %7 = torch.aten.index.Tensor %x, %list_wide_four_opt : !torch.vtensor<[2,3],f32>, !torch.list<optional<vtensor>> -> !torch.vtensor<[2,5],f32>
   return

@@ -152,6 +152,7 @@ void addCreationRules(LinalgRules &rules);
 void addLayoutRules(LinalgRules &rules);
 void addIndexingRules(LinalgRules &rules);
 void addReductionRules(LinalgRules &rules);
+void addSortingRules(LinalgRules &rules);
 void addMatmulRules(LinalgRules &rules);
 void addConvolutionRules(LinalgRules &rules);
 void addPoolingRules(LinalgRules &rules);

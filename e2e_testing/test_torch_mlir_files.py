@@ -1,0 +1,85 @@
+"""The torch-dialect files that torch-mlir writes for the op cases and the benchmark models, run by us."""
+
+import copy
+import dataclasses
+import zlib
+
+import pytest
+import torch
+from torch.utils import _pytree as pytree
+
+from torch_kiln import LoweringError
+from torch_kiln._cli.mlir_source import MlirSource
+from torch_kiln._cli.sources import Options
+
+from . import cases  # noqa: F401
+from .framework import CASES, SIZES, assert_matches, relative_error
+from .peer import emitted, emitted_for
+from .workloads import WORKLOADS
+
+# Without --exhaustive, one case in so many runs, and those with ops that arrive only in such files.
+SAMPLED = 16
+ALWAYS = """addmm_truncates_factors_of_ints as_strided_write data_dependent_selection diagonal gather_empty
+    interpolate_dynamic isfinite layers_bilinear layers_embedding_bag layers_scale_keeps_or_doubles_size
+    masked_scatter matrix_addbmm norms scatter_reductions sort_dynamic topk unfold var_dynamic
+    view_as_other_dtype""".split()
+NEVER_WRITTEN = {"softmax_degenerate": "torch-mlir does not end"}
+LIMITS = {
+    name: pytest.mark.xfail(reason=reason, raises=error)
+    for reason, error, names in [
+        (
+            "kiln-opt has no complex tensors; capture makes them real",
+            LoweringError,
+            "complex_arguments_and_weights complex_moves_and_reductions complex_rotary_embedding "
+            "fft_float64 fft_large_prime",
+        ),
+        (
+            "only capture decomposes the backward ops",
+            LoweringError,
+            "gradient_convolution gradient_pooling gradient_transposed_convolution",
+        ),
+        ("a pooling window must be constant", LoweringError, "layers_adaptive_max_pool_dynamic"),
+        ("the file itself differs from eager", AssertionError, "layers_scale_keeps_or_doubles_size"),
+    ]
+    for name in names.split()
+}
+
+
+def _compiled(module, folder):
+    (path := folder / "model.mlir").write_text(str(module))
+    return MlirSource(str(path), {}, Options(*[None] * len(dataclasses.fields(Options)))).executable()
+
+
+def _parameter(name):
+    is_left_out = name not in ALWAYS and zlib.crc32(name.encode()) % SAMPLED
+    marks = [pytest.mark.exhaustive] * bool(is_left_out) + ([LIMITS[name]] if name in LIMITS else [])
+    return pytest.param(CASES[name], id=name, marks=marks)
+
+
+@pytest.mark.parametrize("case", [_parameter(name) for name in CASES if name not in NEVER_WRITTEN])
+def test_op(case, tmp_path):
+    torch.manual_seed(zlib.crc32(case.name.encode()))
+    model = case.build()
+    try:
+        module = emitted_for(case, copy.deepcopy(model))
+    except Exception as error:
+        assert case.name not in ALWAYS
+        pytest.skip(f"torch-mlir cannot write it: {type(error).__name__}")
+    compiled = _compiled(module, tmp_path)
+    is_dynamic = any(size in SIZES for x in case.inputs for size in x.shape)
+    # torch.export takes dynamic sizes to be at least 2, which those of the second run are not.
+    for run in (0, 2) if is_dynamic else (0,):
+        inputs = [x.make(run) for x in case.inputs]
+        with torch.no_grad():
+            expected = pytree.tree_leaves(model(*copy.deepcopy(inputs)))
+        assert_matches(pytree.tree_leaves(compiled(*inputs))[-len(expected) :], expected)
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=[pytest.mark.exhaustive] * (x != "mobilenet_v2")) for x in WORKLOADS]
+)
+def test_benchmark_model(name, tmp_path):
+    model, draw = WORKLOADS[name].load(), WORKLOADS[name].draw_input
+    compiled, batch = _compiled(emitted(model, [draw()]), tmp_path), draw()
+    with torch.no_grad():
+        assert relative_error(compiled(batch), model(batch)) < 1e-4
