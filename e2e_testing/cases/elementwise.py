@@ -260,3 +260,9 @@ case(
     lambda x: (x[:, None] < x, x[:, None] >= x, x <= 2**31, x > -(2**32)),
     exactly([0, -1, 2**31, 2**31 - 1, 2**32, -(2**32), 2**32 + 1, 2**63 - 1, -(2**63)]),
 )
+case(
+    "div_trunc_rounds_bfloat16_first",
+    lambda x, y: (x.div(y, rounding_mode="trunc"), x.div(0.1005859375, rounding_mode="trunc")),
+    exactly([0.90234375, 1.8046875, -0.30078125], torch.bfloat16),
+    exactly([0.1005859375, 0.1005859375, 0.1005859375], torch.bfloat16),
+)

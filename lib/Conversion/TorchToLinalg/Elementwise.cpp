@@ -131,8 +131,16 @@ static Lowered divideAndRound(Builder &b, Operation *op) {
     return lowerPointwise(b, op, ToFloat, divide);
   if (mode(op) != "floor" && mode(op) != "trunc")
     return refuse("'rounding_mode' must be None, \"floor\" or \"trunc\"");
-  return lowerPointwise(b, op, ToResultDividing,
-                        mode(op) == "floor" ? floorDivide : truncateDivide);
+  ScalarFunction function = mode(op) == "floor" ? floorDivide : truncateDivide;
+  // Eager rounds a 16-bit quotient before it truncates, unless the divisor is one number.
+  auto divisor = dyn_cast<torch::ValueTensorType>(op->getOperand(1).getType());
+  if (Type dtype = b.resultDtype();
+      mode(op) == "trunc" && torch::isFloat(dtype) && divisor && divisor.hasRankAndDtype() &&
+      llvm::any_of(divisor.getSizes(), [](int64_t size) { return size != 1; }))
+    function.call = [=](ArrayRef<Scalar> x) {
+      return (x[0] / x[1]).to(dtype).to(x[0].dtype()).apply<math::TruncOp>();
+    };
+  return lowerPointwise(b, op, ToResultDividing, function);
 }
 
 static Lowered convert(Builder &b, Tensor input) { return b.convert(input, b.resultDtype()); }

@@ -93,8 +93,13 @@ def _on_truth(call: Call, *args: Any, **kwargs: Any) -> Any:
 
 computes(aten.view_as_real)(lambda call, z: z.packed())
 computes(aten.view_as_complex)(lambda call, x: unpacked(x))
-computes(aten.complex.default)(lambda call, real, imag: Complex(*torch.broadcast_tensors(real, imag)))
 computes(aten._assert_tensor_metadata)(lambda call, *args, **kwargs: None)
+
+
+@computes(aten.complex.default)
+def _complex(call: Call, real: torch.Tensor, imag: torch.Tensor) -> Complex:
+    torch._check(real.dtype == imag.dtype, lambda: f"the parts differ: {real.dtype} and {imag.dtype}")
+    return Complex(*torch.broadcast_tensors(real, imag))
 
 
 @computes(aten.view.dtype)
