@@ -45,12 +45,25 @@ _MOST_REFUSALS = 3
 TOLERANCES = CASE_TOLERANCES | {torch.float32: (1e-4, 1e-4), torch.float64: (1e-10, 1e-10)}
 
 
+def _picking_among_ties(op: Any, x: torch.Tensor, k: int, dim: int = -1, *options: bool) -> Any:
+    """PyTorch leaves open which of equal elements an index names, but not that the indices differ."""
+    values, indices = op(x, k, dim, *options)
+    places = indices if indices.dim() == x.dim() else indices.unsqueeze(dim)
+    return values, x.gather(dim, places), places.sort(dim).values.diff(dim=dim).all()
+
+
+def _function_for(op: Any, sample: Any) -> Callable[..., Any]:
+    x = sample.input
+    has_ties = op.name in ("topk", "kthvalue") and x.unique().numel() < x.numel()
+    return functools.partial(_picking_among_ties, op) if has_ties else op
+
+
 class _Calls(torch.nn.Module):
     """Calls the op once for each sample. All tensors of the samples are its arguments."""
 
     def __init__(self, op: Any, samples: Sequence[Any]) -> None:
         super().__init__()
-        self._op = op
+        self._functions = [_function_for(op, x) for x in samples]
         self._leaves, self._structure = pytree.tree_flatten(
             [(x.input, x.args, x.kwargs) for x in samples], lambda x: isinstance(x, torch.Size)
         )
@@ -62,7 +75,9 @@ class _Calls(torch.nn.Module):
         given = iter(tensors)
         leaves = [next(given) if isinstance(x, torch.Tensor) else x for x in self._leaves]
         calls = pytree.tree_unflatten(leaves, self._structure)
-        return [self._op(first, *args, **kwargs) for first, args, kwargs in calls]
+        return [
+            f(first, *args, **kwargs) for f, (first, args, kwargs) in zip(self._functions, calls, strict=True)
+        ]
 
 
 def _assert_close(actual: Any, expected: Any) -> None:

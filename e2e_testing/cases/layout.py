@@ -1,7 +1,7 @@
 import torch
 import torch.nn.functional as F
 
-from ..framework import bools, case, floats, ints
+from ..framework import bools, case, exactly, floats, ints
 
 x234 = floats(2, 3, 4)
 dynamic = floats("n", "m", 6)
@@ -91,6 +91,12 @@ case(
 )
 case("arange_empty", lambda: torch.arange(3, 3))
 case("arange_dynamic", lambda x: (torch.arange(x.size(0)) * x, torch.arange(x.size(0), 0, -2)), floats("s"))
+case(
+    "linspace_converts_its_ends",
+    lambda x: [torch.linspace(4.3, x, 50, dtype=dtype) for dtype in (torch.float16, torch.bfloat16)],
+    exactly(-3),
+)
+case("linspace_of_integers_float64", lambda x: torch.linspace(4.3, x, 50, dtype=torch.int32), exactly(1))
 case("linspace_eye", lambda: (torch.linspace(-1, 2, 7), torch.eye(3, 4)))
 case(
     "tensor_constants",

@@ -94,6 +94,20 @@ iree::Buffer emitCopy(const KernelContext &context, Value tensor) {
   return copy;
 }
 
+Value liesWithin(iree::KernelBody &b, const Shape &at, const Shape &first, const Shape &shape,
+                 const Shape &whole) {
+  Value isInside = arith::ConstantIntOp::create(b, 1, 1);
+  for (auto [index, start, size, padded] : llvm::zip(at, first, shape, whole)) {
+    if (size.sameAs(padded))
+      continue;
+    Value distance = (index - b.import(start)).materialize(b);
+    Value fits = arith::CmpIOp::create(b, arith::CmpIPredicate::ult, distance,
+                                       b.import(size).materialize(b));
+    isInside = arith::AndIOp::create(b, isInside, fits);
+  }
+  return isInside;
+}
+
 Value emitPad(const KernelContext &context, tensor::PadOp pad) {
   Value element = pad.getConstantPaddingValue();
   if (!element || (pad.getRegion().isAncestor(element.getParentRegion()) &&
@@ -105,15 +119,9 @@ Value emitPad(const KernelContext &context, tensor::PadOp pad) {
   Shape shape = views.shape(pad.getSource()), before = views.sizes(pad.getMixedLowPad());
   auto emit = [&](iree::KernelBody &b, const Shape &to) {
     Shape at = to;
-    Value isInside = arith::ConstantIntOp::create(b, 1, 1);
-    for (auto [index, first, size, padded] : llvm::zip(at, before, shape, result.shape)) {
-      if (size.sameAs(padded))
-        continue;
+    for (auto [index, first] : llvm::zip(at, before))
       index = index - b.import(first);
-      Value fits = arith::CmpIOp::create(b, arith::CmpIPredicate::ult, index.materialize(b),
-                                         b.import(size).materialize(b));
-      isInside = arith::AndIOp::create(b, isInside, fits);
-    }
+    Value isInside = liesWithin(b, to, before, shape, result.shape);
     Size position = positionOf(0, contiguousStrides(b.import(result.shape)), to);
     auto finish = [&](Value value) {
       b.store(value, b.memory({}), position);

@@ -1,5 +1,5 @@
 #include "kiln/Passes.h"
-#include "kiln/Tuning/Nest.h"
+#include "kiln/Tuning/Rows.h"
 
 namespace kiln {
 #define GEN_PASS_DEF_GENERATECPUKERNELS
@@ -51,8 +51,13 @@ struct GenerateCpuKernels : impl::GenerateCpuKernelsBase<GenerateCpuKernels> {
     ImplicitLocOpBuilder b(function.getLoc(), &getContext());
     Views views(b);
     // Replaced ops stay until the end, since views and nests refer to their values.
-    DenseSet<Block *> covered;
+    Places available;
+    for (auto [place, op] : llvm::enumerate(ops))
+      available[op] = place;
+    KernelContext context{b, views, kernels};
     for (Operation *op : ops) {
+      if (!available.erase(op))
+        continue;
       b.setLoc(op->getLoc());
       b.setInsertionPoint(op);
       Value replaced = op->getResult(0), replacement;
@@ -60,13 +65,17 @@ struct GenerateCpuKernels : impl::GenerateCpuKernelsBase<GenerateCpuKernels> {
         replacement = padAsStored(b, views, pad);
       } else if (auto concat = dyn_cast<tensor::ConcatOp>(op)) {
         replacement = concatAsStored(b, views, concat);
-      } else if (auto generic = cast<linalg::GenericOp>(op); !covered.contains(generic.getBody())) {
-        if (std::optional<Nest> nest = matchNest(b, views, generic, target)) {
-          for (const Stage &stage : nest->epilogue)
-            covered.insert(stage.body);
-          replaced = nest->result;
-          replacement = emitNest(b, views, kernels, *nest, target);
-        }
+      } else if (auto nest = matchNest(b, views, cast<linalg::GenericOp>(op), target)) {
+        for (const Stage &stage : nest->epilogue)
+          available.erase(stage.body->getParentOp());
+        replaced = nest->result;
+        available.erase(replaced.getDefiningOp());
+        replacement = emitNest(context, *nest, target);
+      } else if (auto rows = matchRows(context, cast<linalg::GenericOp>(op), available)) {
+        for (const Rows::Step &step : rows->steps)
+          available.erase(step.result.getDefiningOp());
+        replaced = rows->steps.back().result;
+        replacement = emitRows(context, *rows, target);
       }
       if (replacement)
         replaced.replaceAllUsesWith(replacement);

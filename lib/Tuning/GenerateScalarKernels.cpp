@@ -22,8 +22,11 @@ static Value emitLinalg(const KernelContext &context, linalg::LinalgOp op) {
   std::optional<ScalarNest> nest = ScalarNest::of(context, op);
   if (!nest)
     return {};
-  return context.kernels.device == iree::Device::Cpu ? emitLoops(context, *nest)
-                                                     : emitThreads(context, *nest);
+  Value result = context.kernels.device == iree::Device::Cpu ? emitLoops(context, *nest)
+                                                             : emitThreads(context, *nest);
+  if (result)
+    noteOperations(result, product(nest->extents) * floatOperations(*op.getBlock()));
+  return result;
 }
 
 /// Gives the tensors of bools the type in which the kernels store them.

@@ -18,8 +18,7 @@ static bool isStorable(Type element) {
   return element.isF32() || element.isF16() || (isa<IntegerType>(element) && !element.isInteger(1));
 }
 
-/// Whether the body works unchanged on vectors.
-static bool isVectorizable(linalg::GenericOp op) {
+bool isVectorizable(linalg::GenericOp op) {
   if (op.getNumResults() != 1 || !isStorable(getElementTypeOrSelf(op.getResult(0))))
     return false;
   auto isAvailable = [&](Value operand) {
@@ -56,14 +55,16 @@ public:
     if (!start(op) || !chooseVectorLoop(op))
       return std::nullopt;
     Nest matched = nest;
-    // Reshapes count only if an elementwise op follows them.
+    // Reshapes count only if an elementwise op or padding follows them.
     while (Operation *user = onlyUser(nest.result)) {
       b.setInsertionPoint(user);
       if (!absorb(user))
         break;
       nest.result = user->getResult(0);
-      if (isa<linalg::GenericOp>(user))
+      if (isa<linalg::GenericOp, tensor::PadOp>(user))
         matched = nest;
+      if (nest.border)
+        break;
     }
     b.setInsertionPoint(matched.result.getDefiningOp());
     return matched;
@@ -161,6 +162,7 @@ private:
           hasWindow(maps[1]) || (!hasWindow(maps[0]) && isWeight(nest.inputs[0].buffer.value) &&
                                  !isWeight(nest.inputs[1].buffer.value));
       nest.shared = sharesFirst ? 0 : 1;
+      nest.sharesWeights = isWeight(nest.inputs[*nest.shared].buffer.value);
       const View &shared = nest.inputs[*nest.shared], &other = nest.inputs[1 - *nest.shared];
       auto isColumn = [&](int64_t loop) {
         return other.strides[loop].is(0) && !shared.strides[loop].is(0);
@@ -169,7 +171,8 @@ private:
       return pickVectorLoop(isColumn) ||
              (llvm::any_of(maps, hasWindow) && pickVectorLoop(isChannel));
     }
-    // Anything else is IREE's, unless that would lose the order in which a kernel stored its input.
+    // Anything else becomes scalar loops, unless that would lose the order in which a kernel stored
+    // its input.
     const View *lead =
         llvm::find_if(nest.inputs, [](const View &view) { return view.isReordered; });
     if (lead == nest.inputs.end() && !(llvm::any_of(maps, hasWindow) && !nest.inputs.empty()))
@@ -187,6 +190,7 @@ private:
                     .Case([&](linalg::GenericOp op) { return absorbElementwise(op); })
                     .Case([&](tensor::CollapseShapeOp op) { return absorbCollapse(op); })
                     .Case([&](tensor::ExpandShapeOp op) { return absorbExpand(op); })
+                    .Case([&](tensor::PadOp op) { return absorbPad(op); })
                     .Default([](Operation *op) { return isa<tensor::CastOp>(op); });
     // The lanes of a vector must stay neighbours within a dimension.
     return fits && llvm::any_of(nest.resultDims, [&](const Loops &dim) {
@@ -221,6 +225,19 @@ private:
       return false;
     nest.epilogue.push_back(*stage);
     setResultDims(op, loopsOf);
+    return true;
+  }
+
+  bool absorbPad(tensor::PadOp op) {
+    Value element = op.getConstantPaddingValue();
+    if (!element || !matchPattern(element, m_Constant()) || !op.getLow().empty() ||
+        !op.getHigh().empty())
+      return false;
+    for (auto [loops, low, high] :
+         llvm::zip(nest.resultDims, op.getStaticLow(), op.getStaticHigh()))
+      if (std::min(low, high) < 0 || (low + high > 0 && llvm::is_contained(loops, nest.vectorLoop)))
+        return false;
+    nest.border = op;
     return true;
   }
 

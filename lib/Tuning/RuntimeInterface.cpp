@@ -74,6 +74,17 @@ static void checkSizesFirst(Block &body) {
   }
 }
 
+/// Whether no kernel has work for a second thread.
+static bool isSerial(func::FuncOp function) {
+  return !function
+              .walk([](Operation *op) {
+                return iree::isDispatch(op) && !matchPattern(op->getOperand(0), m_One())
+                           ? WalkResult::interrupt()
+                           : WalkResult::advance();
+              })
+              .wasInterrupted();
+}
+
 static llvm::json::Array numbersOfKept(const BitVector &dropped) {
   llvm::json::Array numbers;
   for (unsigned index : llvm::seq(dropped.size()))
@@ -130,6 +141,7 @@ static void applyConvention(func::FuncOp function, ArrayRef<unsigned> unsized) {
                               {"checks", llvm::json::Array(gatherStatus(function))}};
   hasBuffer.resize(results->getNumOperands(), true);
   iree::eraseDeadOps(function);
+  manifest["is_serial"] = isSerial(function);
   checkSizesFirst(body);
   convertArguments(function, manifest);
 

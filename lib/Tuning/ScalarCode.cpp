@@ -26,6 +26,19 @@ SmallVector<iree::Buffer> ScalarCode::buffers() const {
   return llvm::map_to_vector(tensors, [](const auto &entry) { return entry.second.first.buffer; });
 }
 
+int64_t floatOperations(Block &body) {
+  return llvm::count_if(body, [](Operation &op) {
+    return op.hasTrait<OpTrait::Elementwise>() && !isa<CastOpInterface>(op) &&
+           isa<FloatType>(op.getOperand(0).getType());
+  });
+}
+
+void noteOperations(Value result, const Size &count) {
+  Operation *op = result.getDefiningOp();
+  if (count.isStatic() && iree::isDispatch(op))
+    op->setAttr("kiln.operations", Builder(op).getI64IntegerAttr(count.staticValue()));
+}
+
 Value halfOf(ImplicitLocOpBuilder &b, Value whole, int64_t shift) {
   Value bits = arith::ShRUIOp::create(b, whole, arith::ConstantIntOp::create(b, shift, 64));
   return arith::TruncIOp::create(b, b.getI32Type(), bits);

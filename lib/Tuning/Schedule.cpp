@@ -38,8 +38,8 @@ static bool needsPacking(const Nest &nest) {
     return false;
   const View &shared = nest.inputs[*nest.shared];
   Size columns = nest.extents[nest.vectorLoop];
-  return isWeight(shared.buffer.value) || !shared.strides[nest.vectorLoop].is(1) ||
-         !columns.isStatic() || nest.reductionLoops.size() != 1 ||
+  return nest.sharesWeights || !shared.strides[nest.vectorLoop].is(1) || !columns.isStatic() ||
+         nest.reductionLoops.size() != 1 ||
          estimate(shared.strides[nest.reductionLoops[0]], kCacheBytes) *
                  estimate(nest.iterations(nest.reductionLoops)) * kFloatBytes >
              kCacheBytes;
@@ -127,7 +127,7 @@ Schedule chooseSchedule(const Nest &nest, const CpuTarget &target) {
   s.columns = nest.extents[nest.vectorLoop];
   s.packs = needsPacking(nest);
   // Weights are packed alike for any number of rows, so that a model's programs can share them.
-  bool packsWeight = s.packs && isWeight(nest.inputs[*nest.shared].buffer.value);
+  bool packsWeight = s.packs && nest.sharesWeights;
   if (packsWeight)
     chooseTile(s, target, kTypicalSize);
   chooseTile(s, target, estimate(s.rows), packsWeight ? s.vectors : 0);

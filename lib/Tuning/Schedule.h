@@ -31,4 +31,11 @@ void simplifyLoops(Nest &nest, View &output);
 
 Schedule chooseSchedule(const Nest &nest, const CpuTarget &target);
 
+// These build the kernels that write the nest's result to `output`, and return its buffer.
+
+Value emitTiles(const KernelContext &context, Nest nest, View output, const CpuTarget &target);
+/// Null unless the nest is a 3 x 3 convolution that Winograd's method makes quicker.
+Value emitWinograd(const KernelContext &context, const Nest &nest, const View &output,
+                   const CpuTarget &target);
+
 } // namespace kiln

@@ -114,13 +114,19 @@ class _CompilingExecutable(Executable):
             self._declared = trace, _with_sizes(example, trace, symbols)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        # Binding and flattening the arguments would take longer than a small model does.
+        if not kwargs and all(type(x) is torch.Tensor and not x.is_nested for x in args):
+            key = _dtype_settings(), *[(x.dtype, x.shape, x.device, x.layout) for x in args]
+            return self._remembered(key, lambda: self._plan(Arguments.bind(self._signature, args, {})))(args)
         arguments = Arguments.bind(self._signature, args, kwargs)
+        return self._plan(arguments)(arguments.leaves)
 
-        def plan() -> Plan:
+    def _plan(self, arguments: Arguments) -> Plan:
+        def make() -> Plan:
             program, symbols = self._program_for(arguments)
             return Plan(program, arguments.leaves, symbols, torch.device("cpu"))
 
-        return self._remembered((arguments.key(), _dtype_settings()), plan)(arguments.leaves)
+        return self._remembered((arguments.key(), _dtype_settings()), make)
 
     def _trace(self, arguments: Arguments, as_given: bool) -> _Trace:
         for name, reference, checksum in self._first_weights:

@@ -36,7 +36,7 @@ def test_any_layout_of_input(affine, image):
 
 def test_aligned_inputs_are_not_copied():
     tensor = torch.zeros(16)
-    view = open_device("cpu", 0).view(tensor)
+    view = open_device("cpu", 1).view(tensor)
     tensor.fill_(7)
     assert view.map().asarray([16], tensor.numpy().dtype).tolist() == [7] * 16
 

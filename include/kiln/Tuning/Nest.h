@@ -2,7 +2,7 @@
 // Matmul, every kind of convolution, and pooling are all instances of it.
 #pragma once
 
-#include "kiln/Tuning/Views.h"
+#include "kiln/Tuning/ScalarKernels.h"
 
 namespace kiln {
 
@@ -38,7 +38,10 @@ struct Nest {
   TypedAttr initial;
   /// The input of the reduction that all rows of a tile share: the filter or right-hand matrix.
   std::optional<int64_t> shared;
+  bool sharesWeights = false;
   SmallVector<Stage> epilogue;
+  /// The padding that follows, if any. The nest then writes the inside of its result.
+  tensor::PadOp border;
 
   /// The last value computed, and the loops that make up each of its dimensions.
   Value result;
@@ -48,13 +51,15 @@ struct Nest {
   Size iterations(const Loops &loops) const;
 };
 
-/// The nest of `op` with the elementwise ops after it, or nothing if IREE should compile `op`.
+/// Whether the body works unchanged on vectors.
+bool isVectorizable(linalg::GenericOp op);
+
+/// The nest of `op` with the elementwise ops after it, or nothing if `op` is left to scalar loops.
 /// The builder is left at the last op that the nest covers.
 std::optional<Nest> matchNest(ImplicitLocOpBuilder &b, Views &views, linalg::GenericOp op,
                               const CpuTarget &target);
 
 /// Builds the kernels that compute `nest.result`, and returns their replacement for it.
-Value emitNest(ImplicitLocOpBuilder &b, Views &views, iree::Kernels &kernels, Nest nest,
-               const CpuTarget &target);
+Value emitNest(const KernelContext &context, Nest nest, const CpuTarget &target);
 
 } // namespace kiln

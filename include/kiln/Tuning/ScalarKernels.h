@@ -33,6 +33,11 @@ private:
   llvm::MapVector<Value, std::pair<View, Shape>> tensors;
 };
 
+/// The number of ops in `body` that compute on floats.
+int64_t floatOperations(Block &body);
+/// Records for profiles how many of them the kernel behind `result` runs, if that is static.
+void noteOperations(Value result, const Size &count);
+
 /// The 32 bits of an i64 from bit `shift` on.
 Value halfOf(ImplicitLocOpBuilder &b, Value whole, int64_t shift);
 Value readView(iree::KernelBody &b, const View &view, ArrayRef<Size> indices);
@@ -48,6 +53,10 @@ Value dispatchEach(const KernelContext &context, StringRef name, const Shape &sh
                    ArrayRef<iree::Buffer> inputs, const iree::Buffer &result,
                    function_ref<void(iree::KernelBody &, const Shape &at)> emit,
                    const Size &cost = 1);
+
+/// Whether `at`, a position in `whole`, lies in the box of `shape` that starts at `first`.
+Value liesWithin(iree::KernelBody &b, const Shape &at, const Shape &first, const Shape &shape,
+                 const Shape &whole);
 
 /// Copies `source` into the elements of `target` from `offsets` on. An empty `steps` means 1.
 Value emitInsert(const KernelContext &context, Value source, const iree::Buffer &target,

@@ -24,7 +24,9 @@ def _code(lowered: str, entry: str, toolchain: Toolchain, unsized: Sequence[int]
     source = kept(f"{entry}.mlir", run_pipeline(lowered, f"kiln-runtime-interface{{{options}}}"))
     bare = run_pipeline(source, locations=False)
     binary = compile_module(source, bare, toolchain.flags, entry)
-    return Code(target_needed(toolchain.target, binary), binary, zlib.compress(bare.encode(), 1), entry)
+    code = Code(target_needed(toolchain.target, binary), binary, zlib.compress(bare.encode(), 1), entry)
+    code.located_source = zlib.compress(source.encode(), 1)
+    return code
 
 
 def prepared_weights(lowered: str, weights: Mapping[int, Array]) -> dict[int, np.ndarray]:

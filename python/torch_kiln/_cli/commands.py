@@ -132,14 +132,20 @@ def run_command(
 @click.option(
     "--runs", type=click.IntRange(1), help="How many calls to time. By default, two seconds' worth."
 )
+@click.option("--profile", is_flag=True, help="List each kernel's time, GFLOP/s and line of Python.")
 @_json_option
 def bench_command(
-    model: str, inputs: tuple[str, ...], runs: int | None, as_json: bool, **options: Any
+    model: str, inputs: tuple[str, ...], runs: int | None, profile: bool, as_json: bool, **options: Any
 ) -> None:
     """Time calls of MODEL, after two to warm up. Without inputs it uses the model's own, or random ones."""
     with display.progress():
         call = _open(model, inputs, options).call(invent_inputs=True)
         call()
+    if profile:
+        from .profile import kernel_times
+
+        display.table(kernel_times(call, runs or 10), as_json)
+        return
     call()
     times: list[float] = []
     deadline = time.perf_counter() + 2

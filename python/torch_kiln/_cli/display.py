@@ -12,6 +12,10 @@ import click
 from .._stages import STAGE_LOG
 
 
+def _cell(value: Any) -> str:
+    return "yes" if value is True else "no" if value is False else "" if value is None else str(value)
+
+
 def table(rows: Sequence[Mapping[str, Any]], as_json: bool) -> None:
     if as_json:
         click.echo(json.dumps(rows, indent=2, allow_nan=False))
@@ -23,7 +27,7 @@ def table(rows: Sequence[Mapping[str, Any]], as_json: bool) -> None:
     for heading in rows[0] if rows else ():
         shown.add_column(heading, overflow="fold")
     for row in rows:
-        shown.add_row(*("yes" if x is True else "no" if x is False else str(x) for x in row.values()))
+        shown.add_row(*map(_cell, row.values()))
     # A pipe gets whole lines.
     Console(markup=False, emoji=False, width=None if sys.stdout.isatty() else 10**6).print(shown)
 

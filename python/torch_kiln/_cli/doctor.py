@@ -28,7 +28,7 @@ def _kiln_opt() -> str:
 
 
 def _cpu() -> str:
-    open_device("cpu", 0)
+    open_device("cpu", hardware.thread_count())
     return f"{toolchain_for('cpu').target.name}, {len(hardware.allowed_cores())} cores"
 
 

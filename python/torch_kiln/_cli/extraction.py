@@ -44,13 +44,16 @@ def _input_flags(interface: Interface, code: Code, state_files: list[Path]) -> l
     return [f"--input={value}" for value in values + ["&i32"] * bool(convention.checks)]
 
 
+def device_flag(code: Code) -> str:
+    return f"--device={'local-task' if code.target.backend == 'cpu' else code.target.backend}"
+
+
 def write_vmfb(program: Program, path: Path) -> str:
     """Writes the weights and the state beside it, and returns the command that runs them."""
     interface, code = program.interface, program.code
     if not isinstance(code, Code):
         raise ArgumentError(f"the '{code.target.backend}' backend makes no .vmfb")
-    device = "local-task" if code.target.backend == "cpu" else code.target.backend
-    command = ["iree-run-module", f"--device={device}", f"--module={path}"]
+    command = ["iree-run-module", device_flag(code), f"--module={path}"]
     state_files = [path.with_suffix(f".state{number}.npy") for number in range(len(interface.state))]
     first_state = sum(isinstance(x, TensorParameter) for x in interface.parameters.values())
     state = map(arrays.as_real, program.current_state())

@@ -15,6 +15,7 @@ from . import (  # noqa: F401
     layers,
     layout,
     matrices,
+    ranges,
     reductions,
     sorting,
     special,

@@ -8,8 +8,8 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from . import grouped_matmul, householder, ldl, least_squares, lu, spectra  # noqa: F401
 from .loops import repeat_while
-from .matrix_parts import identity, is_empty, row_major
-from .registry import aten, borrow, decomposes, refuse, require, widened
+from .matrix_parts import decomposes_real, identity, is_empty, row_major
+from .registry import aten, borrow, decomposes, require, widened
 
 Tensor = torch.Tensor
 
@@ -75,23 +75,20 @@ def _taylor_exponential(a: Tensor) -> Tensor:
     return total
 
 
-@decomposes(aten.linalg_matrix_exp.default)
+@decomposes_real(aten.linalg_matrix_exp.default)
 def _matrix_exp(x: Tensor) -> Tensor:
     """Halves the matrix until its series converges, and squares the sum as often."""
-    if not x.is_floating_point():
-        refuse("aten.linalg_matrix_exp", f"it takes real floating-point matrices, not {x.dtype}")
     if is_empty(x) or statically_known_true(x.size(-1) == 1):
         return row_major(x.exp())
-    a = widened(x)
     # Up to this norm, the terms left out are below the rounding error.
-    reach = 1 if a.dtype == torch.float64 else 3
-    norm = a.abs().sum(-2, keepdim=True).amax(-1, keepdim=True)
+    reach = 1 if x.dtype == torch.float64 else 3
+    norm = x.abs().sum(-2, keepdim=True).amax(-1, keepdim=True)
     is_finite = norm < math.inf
     halvings = torch.where(is_finite, (norm / reach).log2().ceil().clamp_min(0), 0)
     (power,) = repeat_while(
         lambda i, power, halvings: (i < halvings).any(),
         lambda i, power, halvings: [torch.where(i < halvings, power @ power, power)],
-        [_taylor_exponential(a * (-halvings).exp2())],
+        [_taylor_exponential(x * (-halvings).exp2())],
         [halvings],
     )
-    return torch.where(is_finite, power, math.nan).to(x.dtype)
+    return torch.where(is_finite, power, math.nan)

@@ -1,9 +1,11 @@
 """An IREE module with its weights, run under the calling convention of kiln-runtime-interface."""
 
+import contextlib
+import contextvars
 import json
 import re
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +16,7 @@ from ..errors import ArgumentError, DeviceError, ExecutionError, KilnError, fail
 from . import arrays
 from .arrays import DTYPE_OF_ELEMENT, Array
 from .devices import Device, instance, open_device
-from .hardware import Target, require_support
+from .hardware import Target, require_support, thread_count
 from .resident import Resident
 
 PARAMETER_SCOPE = "model"
@@ -34,6 +36,23 @@ class Convention:
     output_types: list[tuple[str, list[int]]]
     checks: list[str]
     """The message for each value of the status word, from 1."""
+    is_serial: bool = False
+    """Whether no kernel has work for a second thread."""
+
+
+Call = tuple["Code", list[Array], list[Array | None]]
+_observed = contextvars.ContextVar[list[Call] | None]("calls", default=None)
+
+
+@contextlib.contextmanager
+def observed_calls() -> Iterator[list[Call]]:
+    """The code that runs meanwhile, with its inputs and outputs."""
+    calls: list[Call] = []
+    token = _observed.set(calls)
+    try:
+        yield calls
+    finally:
+        _observed.reset(token)
 
 
 def parameter_name(number: int) -> str:
@@ -80,6 +99,8 @@ class Code:
     def __init__(self, target: Target, binary: Any, source: Any = b"", entry: str = "forward") -> None:
         """`binary` is a .vmfb, and `source` the compressed IR that it was compiled from."""
         self.target, self.binary, self.source = target, binary, source
+        self.located_source = source
+        """With the lines of the user's code, unless this was loaded from a file."""
         self.parameters: dict[int, np.ndarray] = {}
         """Dense arrays, which must be here before the first call."""
         try:
@@ -123,6 +144,10 @@ class Code:
 
     def __call__(self, inputs: Sequence[Array], outputs: list[Array | None], ordinal: int = 0) -> None:
         """Fills the outputs, which are new and dense, or Resident. One that is None becomes a NumPy array."""
+        if self.target.backend == "cpu":
+            ordinal = 1 if self.convention.is_serial else thread_count()
+        if (calls := _observed.get()) is not None:
+            calls.append((self, list(inputs), list(outputs)))
         session = self._sessions.get(ordinal) or self._open(ordinal)
         try:
             with session.device.in_use():

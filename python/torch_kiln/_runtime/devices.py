@@ -17,7 +17,7 @@ import numpy as np
 from ..errors import DeviceError
 from . import arrays
 from .arrays import Array
-from .hardware import allowed_cores, cuda_context, vulkan_gpus
+from .hardware import cuda_context, vulkan_gpus
 
 # Workers that spin between kernels start the next one sooner than sleeping ones.
 _SPIN_MICROSECONDS = 200
@@ -147,15 +147,19 @@ def _calm_spinning(threads: Iterable[str]) -> None:
                 os.setpriority(os.PRIO_PROCESS, int(thread), min(os.nice(0) + 13, 19))
 
 
+def cpu_flags(threads: int) -> list[str]:
+    return [f"--task_worker_spin_us={_SPIN_MICROSECONDS}", f"--task_topology_group_count={threads}"]
+
+
 @functools.cache
 def _open(backend: str, ordinal: int) -> Device:
     instance()
+    if backend == "cpu" and ordinal == 1:
+        return _Cpu(_kept_forever(iree.get_driver("local-sync")).create_default_device())
     if backend == "cpu":
-        iree.flags.parse_flags(
-            f"--task_worker_spin_us={_SPIN_MICROSECONDS}",
-            f"--task_topology_cpu_ids={','.join(map(str, allowed_cores()))}",
-        )
-        return _Cpu(_kept_forever(iree.get_driver("local-task")).create_default_device())
+        # A driver reads the flags when it is made.
+        iree.flags.parse_flags(*cpu_flags(ordinal))
+        return _Cpu(_kept_forever(iree._binding.create_hal_driver("local-task")).create_default_device())
     driver = _kept_forever(iree.get_driver(backend))
     if backend == "vulkan":
         gpu, threads = vulkan_gpus()[0], set(os.listdir(_THREADS))
@@ -167,6 +171,7 @@ def _open(backend: str, ordinal: int) -> Device:
 
 
 def open_device(backend: str, ordinal: int) -> Device:
+    """For the CPU, `ordinal` is the number of threads. A single one is the caller's own."""
     try:
         with _OPENING:
             return _open(backend, ordinal)

@@ -6,6 +6,7 @@ import functools
 import os
 import platform
 import struct
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -39,10 +40,10 @@ def cpu_features() -> frozenset[str]:
     return frozenset([platform.machine(), *listed.partition(":")[2].split()])
 
 
-def allowed_cores() -> list[int]:
-    """One logical CPU for each physical core in this process's affinity mask."""
+@functools.cache
+def _cores_among(cpus: frozenset[int]) -> list[int]:
     cores: dict[str, int] = {}
-    for cpu in sorted(os.sched_getaffinity(0)):
+    for cpu in sorted(cpus):
         try:
             with open(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list") as siblings:
                 cores.setdefault(siblings.read(), cpu)
@@ -50,6 +51,17 @@ def allowed_cores() -> list[int]:
             cores[str(cpu)] = cpu
     # An IREE executor has at most 64 workers.
     return list(cores.values())[:64]
+
+
+def allowed_cores() -> list[int]:
+    """One logical CPU for each physical core in this process's affinity mask."""
+    return _cores_among(frozenset(os.sched_getaffinity(0)))
+
+
+def thread_count() -> int:
+    """One for each allowed core, but no more than torch uses if it is imported."""
+    cores, torch = len(allowed_cores()), sys.modules.get("torch")
+    return min(cores, torch.get_num_threads()) if torch else cores
 
 
 @dataclass(frozen=True)

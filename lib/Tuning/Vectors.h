@@ -1,0 +1,44 @@
+// Code on vectors, inside a CPU kernel.
+#pragma once
+
+#include "kiln/Tuning/Nest.h"
+
+namespace kiln {
+
+using Values = SmallVector<Value>;
+
+/// A view inside a kernel.
+struct Memory {
+  Value memref;
+  Size offset;
+  Shape strides;
+};
+
+class VectorCode {
+public:
+  VectorCode(iree::KernelBody &b, int64_t lanes) : b(b), lanes(lanes) {}
+
+  Memory import(const View &view);
+  VectorType vectorOf(Type element) const { return VectorType::get(lanes, element); }
+  Value splat(TypedAttr element);
+  /// Selects the first `count` lanes.
+  Value mask(const Size &count);
+  /// `step` is 1, or 0 for one element in all lanes. A null mask selects all.
+  Value load(Value memref, const Size &position, const Size &step = 1, Value mask = {});
+  void store(Value vector, Value memref, const Size &position, Value mask = {});
+
+  /// Runs the stage's body on vectors. `previous` is also the accumulator of a reduction.
+  Value evaluate(const Stage &stage, Value previous, function_ref<Value(int64_t)> read);
+
+  Values repeat(const Size &begin, const Size &end, const Values &carried,
+                function_ref<Values(const Size &, const Values &)> body);
+  void repeat(const Size &begin, const Size &end, function_ref<void(const Size &)> body);
+  /// Runs loops inside one another. The body receives their indices.
+  Values nested(const Shape &bounds, const Values &carried,
+                function_ref<Values(const Shape &, const Values &)> body, const Shape &outer = {});
+
+  iree::KernelBody &b;
+  const int64_t lanes;
+};
+
+} // namespace kiln

@@ -1,0 +1,298 @@
+// A 3 x 3 convolution in fewer multiplications: the input and the filters are transformed tile by
+// tile, multiplied as matrices, and transformed back. A tile of side m takes (m + 2)² products in
+// place of 9 m².
+#include "Schedule.h"
+#include "Vectors.h"
+
+namespace kiln {
+
+using Matrix = SmallVector<SmallVector<double>, 6>;
+
+/// With fewer, the transforms or the larger filters cost more than is saved.
+constexpr int64_t kFewestChannels = 32, kFewestTiles = 36;
+/// Tiles of side 4 make the filters four times as large.
+constexpr int64_t kMostWeightsForSide4 = 1 << 19;
+
+/// The coefficients of the product of x - root, from the constant one.
+static SmallVector<double> polynomialWith(ArrayRef<double> roots, size_t length) {
+  SmallVector<double> coefficients(length, 0);
+  coefficients[0] = 1;
+  for (double root : roots)
+    for (size_t power : llvm::reverse(llvm::seq(length)))
+      coefficients[power] = (power ? coefficients[power - 1] : 0) - root * coefficients[power];
+  return coefficients;
+}
+
+/// matrix * grid * transposed matrix, for a square grid of scalars or vectors, row by row.
+static Values transformed(ImplicitLocOpBuilder &b, const Matrix &matrix, Values grid) {
+  Type type = grid[0].getType();
+  auto constant = [&](double number) -> Value {
+    TypedAttr element = b.getFloatAttr(getElementTypeOrSelf(type), number);
+    if (auto vector = dyn_cast<VectorType>(type))
+      element = DenseElementsAttr::get(vector, Attribute(element));
+    return arith::ConstantOp::create(b, element);
+  };
+  size_t length = matrix[0].size();
+  for (size_t lines : {length, matrix.size()}) {
+    Values next;
+    for (const auto &weights : matrix) {
+      for (size_t line : llvm::seq(lines)) {
+        Value total;
+        for (auto [weight, x] : llvm::zip(weights, ArrayRef(grid).slice(line * length, length))) {
+          if (weight != 0 && total && isa<VectorType>(type))
+            total = vector::FMAOp::create(b, x, constant(weight), total);
+          else if (Value term = weight ? arith::MulFOp::create(b, x, constant(weight)) : Value())
+            total = total ? arith::AddFOp::create(b, total, term) : term;
+        }
+        next.push_back(total);
+      }
+    }
+    grid = next;
+  }
+  return grid;
+}
+
+namespace {
+
+/// Toom-Cook's matrices, which evaluate at the points and at infinity.
+struct Transforms {
+  explicit Transforms(int64_t side) : output(side, SmallVector<double>(side + 2, 0)) {
+    // These lose less precision than 1 and 2.
+    SmallVector<double> points{0, 1, -1};
+    if (side == 4)
+      points = {0, 0.625, -0.625, 1.5, -1.5};
+    for (auto [index, point] : llvm::enumerate(points)) {
+      SmallVector<double> others = points;
+      others.erase(others.begin() + index);
+      input.push_back(polynomialWith(others, side + 2));
+      double scale = 1;
+      for (double other : others)
+        scale /= point - other;
+      filter.push_back({scale, scale * point, scale * point * point});
+      for (double power = 1; auto &row : output)
+        row[index] = std::exchange(power, power * point);
+    }
+    input.push_back(polynomialWith(points, side + 2));
+    filter.push_back({0, 0, 1});
+    output.back().back() = 1;
+  }
+
+  Matrix input, filter, output;
+};
+
+class Winograd {
+public:
+  Winograd(const KernelContext &context, const Nest &nest, const CpuTarget &target)
+      : context(context), nest(nest), target(target), filter(nest.inputs[*nest.shared]),
+        image(nest.inputs[1 - *nest.shared]) {}
+
+  bool match() {
+    Loops others = nest.parallelLoops();
+    llvm::erase(others, nest.vectorLoop);
+    for (int64_t loop : nest.reductionLoops) {
+      auto *moving = llvm::find_if(others, [&](int64_t other) {
+        return image.strides[other].sameAs(image.strides[loop]) && filter.strides[other].is(0);
+      });
+      if (image.strides[loop].is(1)) {
+        channel = loop;
+      } else if (nest.extents[loop].is(3) && moving != others.end()) {
+        taps.push_back(loop);
+        plane.push_back(*moving);
+        others.erase(moving);
+      }
+    }
+    batch = others;
+    auto isWide = [&](int64_t loop) {
+      int64_t extent = nest.extents[loop].staticValue();
+      return extent >= kFewestChannels && extent % target.lanes == 0;
+    };
+    if (nest.reductionLoops.size() != 3 || taps.size() != 2 || channel < 0 || !isWide(channel) ||
+        !isWide(nest.vectorLoop) || !image.strides[nest.vectorLoop].is(0) ||
+        llvm::any_of(batch, [&](int64_t loop) { return !filter.strides[loop].is(0); }))
+      return false;
+    channels = nest.extents[channel].staticValue();
+    filters = nest.extents[nest.vectorLoop].staticValue();
+    return (9 * channels * filters <= kMostWeightsForSide4 && pays(4)) || pays(2);
+  }
+
+  Value emit(const View &output) {
+    Transforms matrices(side);
+    for (int64_t loop : batch)
+      grid.push_back(nest.extents[loop]);
+    for (int64_t loop : plane)
+      grid.push_back(ceilDiv(nest.extents[loop], side));
+    tiles = product(grid);
+    iree::Buffer weights = transformFilter(matrices.filter);
+    return transformBack(matrices.output, multiply(transformInput(matrices.input), weights),
+                         output);
+  }
+
+private:
+  bool pays(int64_t candidate) {
+    side = candidate;
+    points = (side + 2) * (side + 2);
+    // A dynamic batch may be 1, and a dynamic image is taken to be large.
+    int64_t count = std::max<int64_t>(nest.iterations(batch).staticValue(), 1), outputs = count;
+    for (int64_t loop : plane) {
+      int64_t extent = nest.extents[loop].isStatic() ? nest.extents[loop].staticValue() : 32;
+      count *= llvm::divideCeilSigned(extent, side);
+      outputs *= extent;
+    }
+    return count >= kFewestTiles && 3 * count * side * side <= 4 * outputs;
+  }
+
+  iree::Buffer floats(const Shape &shape) const {
+    return {{}, RankedTensorType::get(staticShape(shape), context.b.getF32Type()), shape};
+  }
+
+  iree::Buffer transformFilter(const Matrix &matrix) {
+    iree::Buffer result = floats({points, channels, filters});
+    auto emit = [&](iree::KernelBody &b, const Shape &place) {
+      Shape at(nest.extents.size(), 0);
+      std::tie(at[channel], at[nest.vectorLoop]) = std::pair(place[0], place[1]);
+      Values elements;
+      for (int64_t tap : llvm::seq(9)) {
+        std::tie(at[taps[0]], at[taps[1]]) = std::pair(tap / 3, tap % 3);
+        elements.push_back(arith::ExtFOp::create(b, b.getF64Type(), readView(b, filter, at)));
+      }
+      for (Size position = place[0] * filters + place[1];
+           Value x : transformed(b, matrix, elements))
+        b.store(arith::TruncFOp::create(b, b.getF32Type(), x), b.memory({}),
+                std::exchange(position, position + channels * filters));
+    };
+    result.value =
+        dispatchEach(context, "winograd_filter", {channels, filters}, filter.buffer, result, emit);
+    return result;
+  }
+
+  /// Runs `emit` for each vector of `width` channels in each tile. `corner` has an index for each
+  /// loop of the nest, and `position` counts in a [tile, channel] matrix.
+  Value eachTile(StringRef name, ArrayRef<iree::Buffer> inputs, const iree::Buffer &result,
+                 int64_t loop, function_ref<void(VectorCode &, const Shape &, const Size &)> emit) {
+    int64_t width = nest.extents[loop].staticValue();
+    Size items = product(ArrayRef(grid).drop_back());
+    return context.kernels.dispatch(
+        context.b, name, items, inputs, result, [&](iree::KernelBody &b) {
+          VectorCode code(b, target.lanes);
+          Shape counts = b.import(grid), corner(nest.extents.size(), 0);
+          Shape at = b.unflatten(b.item(), ArrayRef(counts).drop_back());
+          for (auto [each, index] : llvm::zip(batch, at))
+            corner[each] = index;
+          corner[plane[0]] = at.back() * side;
+          code.nested(
+              {counts.back(), width / target.lanes}, {}, [&](const Shape &inner, const Values &) {
+                corner[plane[1]] = inner[0] * side;
+                corner[loop] = inner[1] * target.lanes;
+                emit(code, corner, (b.item() * counts.back() + inner[0]) * width + corner[loop]);
+                return Values();
+              });
+        });
+  }
+
+  iree::Buffer transformInput(const Matrix &matrix) {
+    iree::Buffer result = floats({points, tiles, channels});
+    auto emit = [&](VectorCode &code, const Shape &corner, Size position) {
+      iree::KernelBody &b = code.b;
+      Memory source = code.import(image);
+      Values patch;
+      for (int64_t point : llvm::seq(points)) {
+        // What lies beyond the image feeds only outputs that are dropped.
+        Shape at = corner;
+        for (auto [loop, step] :
+             llvm::zip(plane, std::array{point / (side + 2), point % (side + 2)}))
+          at[loop] = (nest.extents[loop].isStatic() && (nest.extents[loop] % side).is(0))
+                         ? at[loop] + step
+                         : min(at[loop] + step, b.import(nest.extents[loop]) + 1);
+        patch.push_back(code.load(source.memref, positionOf(source.offset, source.strides, at)));
+      }
+      for (Value x : transformed(b, matrix, patch))
+        code.store(x, b.memory({}), std::exchange(position, position + b.import(tiles) * channels));
+    };
+    result.value = eachTile("winograd_input", image.buffer, result, channel, emit);
+    return result;
+  }
+
+  iree::Buffer multiply(const iree::Buffer &patches, const iree::Buffer &weights) {
+    Nest matmul = nest;
+    matmul.extents = {points, tiles, filters, channels};
+    matmul.reductionLoops = {3};
+    matmul.vectorLoop = 2;
+    matmul.resultDims = {{0}, {1}, {2}};
+    matmul.epilogue.clear();
+    matmul.inputs.assign(2, {patches, 0, {tiles * channels, channels, 0, 1}});
+    matmul.inputs[*nest.shared] = {weights, 0, {channels * filters, 0, 1, filters}};
+    iree::Buffer result = floats({points, tiles, filters});
+    result.value =
+        emitTiles(context, matmul, {result, 0, {tiles * filters, filters, 1, 0}}, target);
+    return result;
+  }
+
+  Value transformBack(const Matrix &matrix, const iree::Buffer &products, const View &output) {
+    SmallVector<iree::Buffer> inputs{products};
+    for (const View &view : llvm::drop_begin(nest.inputs, 2))
+      inputs.push_back(view.buffer);
+    auto emit = [&](VectorCode &code, const Shape &corner, const Size &position) {
+      iree::KernelBody &b = code.b;
+      Values sums;
+      for (int64_t point : llvm::seq(points))
+        sums.push_back(
+            code.load(b.memory(products.value), position + b.import(tiles) * (point * filters)));
+      Value tile = b.scratch(side * side * target.lanes, b.getF32Type());
+      for (int64_t slot = 0; Value x : transformed(b, matrix, sums))
+        code.store(x, tile, slot++ * target.lanes);
+
+      Shape counts;
+      for (int64_t loop : plane)
+        counts.push_back(min(b.import(nest.extents[loop]) - corner[loop], side));
+      code.nested(counts, {}, [&](const Shape &inner, const Values &) {
+        Shape at = corner;
+        for (auto [loop, step] : llvm::zip(plane, inner))
+          at[loop] = at[loop] + step;
+        Value value = code.load(tile, (inner[0] * side + inner[1]) * target.lanes);
+        for (const Stage &stage : nest.epilogue)
+          value = code.evaluate(stage, value, [&](int64_t input) {
+            Memory memory = code.import(nest.inputs[input]);
+            return code.load(memory.memref, positionOf(memory.offset, memory.strides, at),
+                             memory.strides[nest.vectorLoop]);
+          });
+        Memory written = code.import(output);
+        code.store(value, written.memref, positionOf(written.offset, written.strides, at));
+        return Values();
+      });
+    };
+    return eachTile("winograd_output", inputs, output.buffer, nest.vectorLoop, emit);
+  }
+
+  const KernelContext &context;
+  const Nest &nest;
+  const CpuTarget &target;
+  const View &filter, &image;
+  /// Loops of the nest. Each of `taps` moves the window as its partner in `plane` does.
+  Loops batch, plane, taps;
+  int64_t channel = -1;
+
+  int64_t channels = 0, filters = 0, side = 0, points = 0;
+  /// The batch's extents, then the number of tiles along each side of the plane.
+  Shape grid;
+  Size tiles;
+};
+
+} // namespace
+
+static bool isSumOfProducts(const Nest &nest) {
+  Block &body = *nest.reduction->body;
+  auto input = [&](unsigned index) { return matchers::m_Val(body.getArgument(index)); };
+  return nest.initial == Builder(nest.initial.getContext()).getF32FloatAttr(0) &&
+         m_Op<arith::AddFOp>(input(2), m_Op<arith::MulFOp>(input(0), input(1)))
+             .match(body.getTerminator()->getOperand(0).getDefiningOp());
+}
+
+Value emitWinograd(const KernelContext &context, const Nest &nest, const View &output,
+                   const CpuTarget &target) {
+  if (!nest.sharesWeights || !isSumOfProducts(nest))
+    return {};
+  Winograd winograd(context, nest, target);
+  return winograd.match() ? winograd.emit(output) : Value();
+}
+
+} // namespace kiln
