@@ -39,6 +39,8 @@ INVALID = "invalid"
 """Stands beside the dtypes, for the op's error inputs."""
 # Samples are compiled together, in modules of at most this many.
 _BATCH = 64
+# Eager rounds each partial sum of these to 16 bits, so the oracle is its result in float32.
+_SUMS_IN_16_BITS = ("nn.functional.conv_transpose3d",)
 # After so many, the other samples of a dtype are skipped.
 _MOST_REFUSALS = 3
 # The samples hold solvers and long sums of numbers up to 9, where eager's own error is near 1e-5.
@@ -63,6 +65,7 @@ class _Calls(torch.nn.Module):
 
     def __init__(self, op: Any, samples: Sequence[Any]) -> None:
         super().__init__()
+        self.name = op.full_name
         self._functions = [_function_for(op, x) for x in samples]
         self._leaves, self._structure = pytree.tree_flatten(
             [(x.input, x.args, x.kwargs) for x in samples], lambda x: isinstance(x, torch.Size)
@@ -93,10 +96,21 @@ def _assert_close(actual: Any, expected: Any) -> None:
         torch.testing.assert_close(got, wanted, rtol=rtol, atol=atol * scale, equal_nan=True)
 
 
+class _SummingInFloat32(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        dtype = args[0].dtype
+        if dtype not in (torch.float16, torch.bfloat16):
+            return function(*args, **kwargs or {})
+        args, kwargs = pytree.tree_map_only(torch.Tensor, torch.Tensor.float, (args, kwargs or {}))
+        return function(*args, **kwargs).to(dtype)
+
+
 def _compare(calls: _Calls, target: str) -> None:
     inputs, eager_inputs = calls.tensors(), calls.tensors()
     actual = TARGETS[target](calls, calls.tensors(), None)(*inputs)
-    _assert_close([actual, inputs], [calls(*eager_inputs), eager_inputs])
+    with _SummingInFloat32() if calls.name in _SUMS_IN_16_BITS else contextlib.nullcontext():
+        expected = calls(*eager_inputs)
+    _assert_close([actual, inputs], [expected, eager_inputs])
 
 
 def _succeeds(action: Callable[..., Any], *args: Any) -> bool:

@@ -32,7 +32,7 @@ must be within 1e-4 of its largest value.
 """
 
 
-def _table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+def table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     lines = [headings, ["---"] * len(headings), *([x.replace("|", "\\|") for x in row] for row in rows)]
     return "".join(f"| {' | '.join(line)} |\n" for line in lines)
 
@@ -77,7 +77,7 @@ def _models(entries: Entries) -> str:
     return (
         f"{names}\n"
         + "\n" * bool(failures)
-        + (_table(["Model", "Through", "Outcome"], failures) if failures else "")
+        + (table(["Model", "Through", "Outcome"], failures) if failures else "")
     )
 
 
@@ -94,14 +94,14 @@ def text() -> str:
     return "\n".join(
         [
             _INTRODUCTION.format(tolerances=tolerances),
-            _table(["Passing", "linalg", "TOSA"], totals),
+            table(["Passing", "linalg", "TOSA"], totals),
             "## Pretrained models\n",
             _models(pretrained),
             "## Architectures\n",
             _models(architectures),
             "## Operators that fail in float32\n",
-            _table(["Operators", "Through", "Outcome"], _failures(ops, "f32")),
+            table(["Operators", "Through", "Outcome"], _failures(ops, "f32")),
             "## Every operator\n",
-            _table(["Operator", "Dtypes", "linalg", "TOSA"], _operators(ops)),
+            table(["Operator", "Dtypes", "linalg", "TOSA"], _operators(ops)),
         ]
     )

@@ -48,9 +48,17 @@ def test_op_compiles_for_cuda(case, target):
     assemble(compile_case(case, on("cuda", "tosa" if target == "tosa_ptx" else "linalg", "sm_80"))[1])
 
 
-@pytest.mark.parametrize("like", ["x86-64-v4", "aarch64"])
+@pytest.mark.parametrize("like", ["x86-64-v4", "x86-64-v3", "aarch64"])
 @pytest.mark.parametrize(
-    "name", ["linear_257x9x67", "linear_large_weights", "bmm_dynamic", "block_depthwise"]
+    "name",
+    [
+        "linear_257x9x67",
+        "linear_large_weights",
+        "bmm_dynamic",
+        "block_depthwise",
+        "winograd_side_4_ragged",
+        "rows_long",
+    ],
 )
 def test_tiles_for_other_vector_registers(name, like, monkeypatch):
     """LLVM splits or joins the vectors, so these tiles run on any CPU."""

@@ -3,6 +3,7 @@
 from . import (  # noqa: F401
     complex_numbers,
     convolution,
+    cpu_kernels,
     elementwise,
     gradients,
     indexing,

@@ -101,3 +101,8 @@ module_case(
     floats("n", "m", 3),
 )
 module_case("layers_gru_dynamic_length", lambda: nn.GRU(3, 4, bias=False), floats("m", 2, 3))
+case(
+    "layers_soft_margin_overflows_float16",
+    lambda x, y: F.soft_margin_loss(x, y, reduction="none"),
+    *(exactly(x, torch.float16) for x in ([-5.0, 1, 0], [3.0, 1, -1])),
+)

@@ -98,6 +98,23 @@ static Scalar float32Sine(ImplicitLocOpBuilder &b, Scalar x, int quarters) {
   return (magnitude(x) < kInfinity).select(result, x.like(kNaN));
 }
 
+/// A minimax fit of erf(x) / x in x², good to 4e-7 in float32, in a third of the steps of IREE's.
+static Scalar float32Erf(Scalar x) {
+  constexpr std::array kAbove{1.12837911,    0.190407708,    0.0527488925,
+                              0.00376567175, 0.000284884212, 2.05008087e-06};
+  constexpr std::array kBelow{1.0,          0.502077162,   0.114109628,
+                              0.0149693256, 0.00116254936, 3.80917263e-05};
+  Scalar size = magnitude(x), square = x * x;
+  auto series = [&](ArrayRef<double> coefficients) {
+    Scalar sum = x.like(coefficients.back());
+    for (double coefficient : llvm::reverse(coefficients.drop_back()))
+      sum = sum.apply<math::FmaOp>(square, x.like(coefficient));
+    return sum;
+  };
+  Scalar result = size * series(kAbove) / series(kBelow);
+  return withSignOf(((size > 3.92) | (result > 1)).select(x.like(1), result), x);
+}
+
 /// The functions that need more than float32 to be exact, as well as float32 can do them.
 static Scalar withoutFloat64(ImplicitLocOpBuilder &b, Operation *op, Scalar x, Scalar y) {
   if (isa<math::SinOp, math::CosOp>(op))
@@ -129,8 +146,10 @@ static Scalar expand(ImplicitLocOpBuilder &b, Operation *op, bool hasFloat64) {
     return truncateOnHost(b, x);
   if (from.isF32() && isa<arith::RemFOp>(op))
     return exactRemainder(b, x, y);
+  if (from.isF32() && isa<math::ErfOp>(op))
+    return float32Erf(x);
   // IREE's own versions of these are fast, and as exact as eager's.
-  if (from.isF32() ? isa<math::ExpOp, math::LogOp, math::TanhOp, math::ErfOp>(op) : !from.isF64())
+  if (from.isF32() ? isa<math::ExpOp, math::LogOp, math::TanhOp>(op) : !from.isF64())
     return {};
   if (!isa<math::MathDialect>(op->getDialect()) && !isa<arith::RemFOp>(op))
     return {};

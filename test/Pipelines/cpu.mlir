@@ -5,14 +5,14 @@
 !filter = !torch.vtensor<[32,32,3,3],f32>
 
 // The filters are packed ahead of time. The activation runs in the convolution's
-// kernel, and the layout changes only once, for the result.
+// kernel, which writes inside the next padding, and the layout changes only once, for the result.
 // CHECK-LABEL: func.func @prepare
 // CHECK: "flow.dispatch"{{.*}}@pack
 // CHECK-LABEL: func.func @forward
 // CHECK-NOT: linalg
-// CHECK: "flow.dispatch"{{.*}}@contract_1x36x32x288{{.*}} -> tensor<1x6x6x32xf32>
+// CHECK: "flow.dispatch"{{.*}}@contract_1x36x32x288{{.*}} -> tensor<1x8x8x32xf32>
 // CHECK-NOT: linalg
-// CHECK: "flow.dispatch"{{.*}}@pad{{.*}} -> tensor<1x8x8x32xf32>
+// CHECK: "flow.dispatch"{{.*}}@border{{.*}} -> tensor<1x8x8x32xf32>
 // CHECK-NOT: linalg
 // CHECK: "flow.dispatch"{{.*}}@contract_1x36x32x288
 // CHECK: "flow.dispatch"{{.*}}@map{{.*}} -> tensor<1x32x6x6xf32>
@@ -39,4 +39,39 @@ func.func @forward(%x: !image, %filter: !filter {kiln.weight = "filter"}) -> !im
 func.func @forward(%x: !torch.vtensor<[?,64],f32>, %w: !torch.vtensor<[64,64],f32> {kiln.weight = "w"}) -> !torch.vtensor<[?,64],f32> {
   %0 = torch.aten.mm %x, %w : !torch.vtensor<[?,64],f32>, !torch.vtensor<[64,64],f32> -> !torch.vtensor<[?,64],f32>
   return %0 : !torch.vtensor<[?,64],f32>
+}
+
+// -----
+
+// Softmax is one kernel.
+// CHECK-LABEL: func.func @forward
+// CHECK: "flow.dispatch"{{.*}}@rows
+// CHECK-NOT: "flow.dispatch"
+// CHECK: return
+func.func @forward(%x: !torch.vtensor<[?,50],f32>) -> !torch.vtensor<[?,50],f32> {
+  %none = torch.constant.none
+  %int1 = torch.constant.int 1
+  %0 = torch.aten.softmax.int %x, %int1, %none : !torch.vtensor<[?,50],f32>, !torch.int, !torch.none -> !torch.vtensor<[?,50],f32>
+  return %0 : !torch.vtensor<[?,50],f32>
+}
+
+// -----
+
+!image = !torch.vtensor<[1,32,24,24],f32>
+!filter = !torch.vtensor<[32,32,3,3],f32>
+
+// The second convolution reads channels that are stored last, so it takes 36 products for 16 outputs.
+// CHECK-LABEL: func.func @prepare
+// CHECK: "flow.dispatch"{{.*}}@winograd_filter
+// CHECK-LABEL: func.func @forward
+// CHECK: "flow.dispatch"{{.*}}@winograd_input
+// CHECK: "flow.dispatch"{{.*}}@contract_36x36x32x32
+// CHECK: "flow.dispatch"{{.*}}@winograd_output
+func.func @forward(%x: !image, %filter: !filter {kiln.weight = "filter"}) -> !image {
+  %none = torch.constant.none
+  %int1 = torch.constant.int 1
+  %ones = torch.prim.ListConstruct %int1 : (!torch.int) -> !torch.list<int>
+  %0 = torch.aten.conv2d %x, %filter, %none, %ones, %ones, %ones, %int1 : !image, !filter, !torch.none, !torch.list<int>, !torch.list<int>, !torch.list<int>, !torch.int -> !image
+  %1 = torch.aten.conv2d %0, %filter, %none, %ones, %ones, %ones, %int1 : !image, !filter, !torch.none, !torch.list<int>, !torch.list<int>, !torch.list<int>, !torch.int -> !image
+  return %1 : !image
 }

@@ -26,6 +26,10 @@ def linear():
     torch.manual_seed(0)
     return torch.nn.Linear(4, 3).requires_grad_(False), (torch.ones(2, 4),)
 
+def product():
+    weight = torch.ones(64, 32)
+    return (lambda x: (x @ weight).relu()), (torch.ones(8, 64),)
+
 class Cache:
     def __init__(self, keys):
         self.keys, self.owner, self.limit = keys, self, 3
@@ -172,6 +176,17 @@ def test_bench():
     assert row["runs"] == 7 and 0 < row["min_ms"] <= row["median_ms"] <= row["p90_ms"]
     heading, line = kiln("bench kiln_models:linear x.npy --runs 1").stdout.splitlines()
     assert (heading.split(), line.split()[:2]) == (list(row), ["kiln_models:linear", "1"])
+
+
+def test_bench_profiles_kernels():
+    (row,) = json.loads(kiln("bench kiln_models:product --profile --runs 3 --json").stdout)
+    line = MODELS.splitlines().index("    return (lambda x: (x @ weight).relu()), (torch.ones(8, 64),)") + 1
+    assert row["kernel"].startswith("contract_1x8x32x64") and row["line"].endswith(f"kiln_models.py:{line}")
+    assert (row["runs"], row["share"]) == (1, 1) and row["ms"] > 0 and row["gflop_per_s"] > 0
+    kiln("compile kiln_models:stateful -o a.kiln")
+    np.save("ids.npy", np.arange(6) % 4)
+    rows = json.loads(kiln("bench a.kiln ids.npy --profile --json").stdout)
+    assert sum(x["share"] for x in rows) == pytest.approx(1, abs=0.01) and not any(x["line"] for x in rows)
 
 
 def test_doctor(monkeypatch, tmp_path):

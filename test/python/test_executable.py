@@ -10,6 +10,7 @@ import torch.nn.functional as F
 import torch_kiln
 from e2e_testing.framework import assert_matches
 from torch_kiln import ArgumentError, ExecutionError
+from torch_kiln._runtime import code, hardware
 from torch_kiln._runtime.devices import open_device
 
 
@@ -32,6 +33,17 @@ def affine():
 )
 def test_any_layout_of_input(affine, image):
     assert_matches(affine(image, torch.ones(6)), image * 2 + 1)
+
+
+@pytest.mark.parametrize("threads", [1, 2, 64])
+def test_threads_follow_torch_and_the_affinity(threads, monkeypatch):
+    opened, x = [], torch.randn(300, 300)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    monkeypatch.setattr(hardware, "allowed_cores", lambda: [0, 1, 2])
+    monkeypatch.setattr(code, "open_device", lambda *which: opened.append(which[1]) or open_device(*which))
+    for given in (x, x[0, :4]):
+        assert_matches(torch_kiln.compile(torch.neg, (given,))(given), -given)
+    assert opened == [min(threads, 3), 1]
 
 
 def test_aligned_inputs_are_not_copied():

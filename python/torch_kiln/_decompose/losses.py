@@ -21,6 +21,13 @@ def _binary_cross_entropy(x: torch.Tensor, target: torch.Tensor, *options: Any) 
     return _unchecked_cross_entropy(x, target, *options)
 
 
+@decomposes(aten.soft_margin_loss.default)
+def _soft_margin_loss(x: torch.Tensor, target: torch.Tensor, reduction: int = _MEAN) -> torch.Tensor:
+    """Eager keeps each step in the input's dtype, where the exponential can overflow."""
+    losses = (-x * target).to(x.dtype).exp().log1p()
+    return losses if reduction == _NONE else losses.mean() if reduction == _MEAN else losses.sum()
+
+
 def _shifted(x: torch.Tensor, by: int, fill: float) -> torch.Tensor:
     return torch.nn.functional.pad(x, (by, 0), value=fill)[:, :-by]
 

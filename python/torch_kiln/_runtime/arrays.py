@@ -1,5 +1,6 @@
 """What the runtime does with an array, which is NumPy's or torch's. It never imports torch itself."""
 
+import itertools
 import math
 import sys
 import types
@@ -87,7 +88,8 @@ def dense(array: Array) -> Array:
     if isinstance(array, np.ndarray):
         usable = array.flags.carray and array.dtype.isnative and array.ctypes.data % ALIGNMENT == 0
         return array if usable else copied(array)
-    array = array.detach().resolve_neg().resolve_conj()
+    if array.requires_grad or array.is_neg() or array.is_conj():
+        array = array.detach().resolve_neg().resolve_conj()
     if array.data_ptr() % ALIGNMENT or not array.is_contiguous():
         return array.clone(memory_format=_torch().contiguous_format)
     return array
@@ -134,11 +136,23 @@ def identity(array: Array) -> Hashable:
     return array.data_ptr(), array.dtype, array.shape, array.stride(), array.is_neg(), array.is_conj()
 
 
-def share_memory(first: Array, second: Array) -> bool:
-    if isinstance(first, np.ndarray) or isinstance(second, np.ndarray):
-        on_host = not is_on_gpu(first) and not is_on_gpu(second)
-        return on_host and np.may_share_memory(as_numpy(first), as_numpy(second))
-    return first.numel() > 0 and first.untyped_storage().data_ptr() == second.untyped_storage().data_ptr()
+def _memory_span(array: Array) -> tuple[int, int]:
+    if isinstance(array, np.ndarray):
+        return np.lib.array_utils.byte_bounds(array) if array.size else (0, 0)
+    storage = array.untyped_storage()
+    return (start := storage.data_ptr(), start + storage.nbytes()) if array.numel() else (0, 0)
+
+
+def sharing_memory(arrays: Sequence[Array]) -> set[int]:
+    """The positions of those whose memory may overlap another's."""
+    found: set[int] = set()
+    reach, furthest = 0, 0
+    for (start, end), position in sorted(zip(map(_memory_span, arrays), itertools.count())):
+        if start < reach:
+            found |= {position, furthest}
+        if end > reach:
+            reach, furthest = end, position
+    return found
 
 
 def draw_seed(place: Place) -> Array:

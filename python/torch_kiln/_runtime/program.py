@@ -49,13 +49,13 @@ def _place_of_results(program: Program, tensors: Sequence[Array], default: Place
     return gpus.pop() if gpus else arrays.place_of(tensors[0]) if tensors else default
 
 
-def _require_changeable(changed: Array, inputs: Sequence[Array], is_argument: bool) -> None:
+def _require_changeable(changed: Array, is_shared: bool, is_argument: bool) -> None:
     # Tracing took it to be contiguous, and so cannot tell if `x.contiguous().add_(1)` changes x.
     if is_argument and not arrays.is_contiguous(changed):
         raise ArgumentError("the model changes an argument in place, so that must be contiguous")
     if isinstance(changed, np.ndarray) and not changed.flags.writeable:
         raise ArgumentError("the model changes an argument in place, so that must not be read-only")
-    if sum(arrays.share_memory(changed, other) for other in inputs) > 1:
+    if is_shared:
         raise ArgumentError("the model changes a tensor in place that shares memory with another input")
 
 
@@ -93,8 +93,9 @@ class Plan:
                 "pass x.clone(memory_format=torch.contiguous_format)"
             )
         inputs += interface.state
+        shared = arrays.sharing_memory(inputs) if interface.mutated else ()
         for index in interface.mutated:
-            _require_changeable(inputs[index], inputs, index < len(self._tensors))
+            _require_changeable(inputs[index], index in shared, index < len(self._tensors))
         if interface.takes_seed:
             inputs.append(arrays.draw_seed(place))
 

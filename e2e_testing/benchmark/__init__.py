@@ -1,0 +1,1 @@
+"""Times torch-kiln beside other engines on the CPU: python -m e2e_testing.benchmark"""

@@ -1,0 +1,63 @@
+"""Times torch-kiln beside other engines, interleaved in one run. The peers need the extra `bench`."""
+
+import argparse
+import functools
+import json
+import os
+import tempfile
+from pathlib import Path
+
+import torch
+import transformers
+
+from ..workloads import WORKLOADS
+from . import figures, machine, races, report
+from .engines import ENGINES, OURS, Subject
+from .timing import CALLS_PER_TURN
+
+SECTIONS = {
+    "batch-1": functools.partial(races.fixed_size, 1),
+    "batch-8": functools.partial(races.fixed_size, 8),
+    "dynamic": races.dynamic_length,
+    **{
+        x.__name__: x
+        for x in (figures.matmuls, figures.decoding, figures.overhead, figures.memory, figures.scaling)
+    },
+}
+PEERS = [name for name in ENGINES if name != OURS]
+
+
+def _options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m e2e_testing.benchmark", description=__doc__)
+    for name, choices in {"section": SECTIONS, "model": WORKLOADS, "peer": PEERS}.items():
+        parser.add_argument(f"--{name}", action="append", choices=choices, help="repeatable; all by default")
+    parser.add_argument("--turns", type=int, default=8, help=f"of {CALLS_PER_TURN} timed calls each")
+    parser.add_argument("--json", type=Path, default=Path("benchmark.json"), help="the file for the results")
+    parser.add_argument("--chart", type=Path, help="an .svg or .png file for the results at batch 1")
+    return parser.parse_args()
+
+
+@torch.no_grad()
+def main() -> None:
+    options = _options()
+    settings = races.Settings(options.model or list(WORKLOADS), options.peer or PEERS, options.turns)
+    results = {"machine": machine.description()}
+    torch.set_num_threads(results["machine"]["threads"])
+    transformers.logging.disable_progress_bar()
+    with tempfile.TemporaryDirectory(prefix="kiln-benchmark-") as caches:
+        os.environ.update(KILN_CACHE_DIR=f"{caches}/kiln", TORCHINDUCTOR_CACHE_DIR=f"{caches}/inductor")
+        # What a compiler does once in a process counts against no model.
+        for name in {OURS, "torch.compile"} & {OURS, *settings.peers}:
+            ENGINES[name](Subject(torch.nn.GELU(), torch.ones(64)))
+        for title in options.section or SECTIONS:
+            rows = results[title] = []
+            for row in SECTIONS[title](settings):
+                rows.append(row)
+                options.json.write_text(json.dumps(results, indent=2))
+            if rows:
+                print(f"## {title}\n\n{report.markdown(rows)}\n", flush=True)
+    if options.chart and "batch-1" in results:
+        report.draw(results["batch-1"], options.chart)
+
+
+main()

@@ -1,0 +1,97 @@
+"""Single figures: of kernels, calls, memory and compiling."""
+
+import functools
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import torch
+import transformers
+
+import torch_kiln
+from examples.generate_text import Decoder, load_model
+
+from ..workloads import WORKLOADS
+from . import machine
+from .races import Row, Settings
+from .timing import median_seconds, timed
+
+_MATMULS = [(512, 1024, 1024), (128, 768, 3072), (1024, 4096, 1024)]
+_TOKENS_PER_TURN = 8
+_PEAK_MEMORY = """
+import re, sys, numpy, torch_kiln
+def peak():
+    return int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) * 1024
+load, before = torch_kiln.load, peak()
+load(sys.argv[1])(numpy.load(sys.argv[2]))
+print(peak() - before)
+"""
+
+
+def _row(figure: str, value: float, unit: str) -> Row:
+    return {"figure": figure, "value": value, "unit": unit}
+
+
+def _bytes_of(model: torch.nn.Module) -> int:
+    return sum(x.nbytes for x in model.parameters())
+
+
+def matmuls(settings: Settings) -> Iterator[Row]:
+    peak, operations = machine.multiply_adds()
+    for rows, depth, columns in _MATMULS:
+        layer, x = torch.nn.Linear(depth, columns, bias=False), torch.randn(rows, depth)
+        compiled = torch_kiln.compile(layer, (x,))
+        torch.testing.assert_close(compiled(x), layer(x), rtol=0, atol=1e-4)
+        seconds = median_seconds({"ours": functools.partial(compiled, x), "peak": peak}, 2 * settings.turns)
+        share = 2 * rows * depth * columns / seconds["ours"] / (operations / seconds["peak"])
+        yield _row(f"Matmul of {rows} x {depth} x {columns}", 100 * share, "% of the FMA peak")
+
+
+def decoding(settings: Settings) -> Iterator[Row]:
+    """Each engine feeds on its own tokens."""
+    model, turns = load_model(), settings.turns
+    tokens = {name: [torch.tensor([[100]])] for name in ("ours", "eager")}
+    step = torch_kiln.compile(Decoder(model, (_TOKENS_PER_TURN + 1) * turns), (tokens["ours"][0],))
+    cache = transformers.DynamicCache(config=model.config)
+    reads, size = machine.memory_reads()
+    calls = {
+        "ours": lambda: tokens["ours"].append(step(tokens["ours"][-1])),
+        "eager": lambda: tokens["eager"].append(model(tokens["eager"][-1], cache=cache).logits.argmax(-1)),
+        "memory": reads,
+    }
+    seconds = median_seconds(calls, turns, _TOKENS_PER_TURN)
+    if tokens["ours"] != tokens["eager"]:
+        raise SystemExit("the compiled model generates other tokens than eager")
+    yield _row("SmolLM2-135M", 1 / seconds["ours"], "tokens a second")
+    yield _row("SmolLM2-135M", seconds["eager"] / seconds["ours"], "times eager's")
+    share = _bytes_of(model) / seconds["ours"] / (size / seconds["memory"])
+    yield _row("SmolLM2-135M", 100 * share, "% of the memory bandwidth")
+
+
+def overhead(settings: Settings) -> Iterator[Row]:
+    x = torch.ones(4)
+    call = functools.partial(torch_kiln.compile(lambda x: x + 1, (x,)), x)
+    yield _row("A call of `x + 1`", median_seconds({"": call}, settings.turns, 1000)[""] * 1e6, "µs")
+
+
+def memory(settings: Settings) -> Iterator[Row]:
+    for name in settings.models:
+        model, example = WORKLOADS[name].load(), WORKLOADS[name].draw_input()
+        with tempfile.TemporaryDirectory(prefix="kiln-benchmark-") as folder:
+            files = [Path(folder, "model.kiln"), Path(folder, "input.npy")]
+            torch_kiln.compile(model, (example,)).save(files[0])
+            np.save(files[1], example.numpy())
+            grown = int(subprocess.check_output([sys.executable, "-c", _PEAK_MEMORY, *files]))
+        yield _row(f"Peak memory to load and run {name}", grown / _bytes_of(model), "times its weights")
+
+
+def scaling(settings: Settings) -> Iterator[Row]:
+    def seconds_for(count: int) -> float:
+        layers = [torch.nn.TransformerEncoderLayer(128, 4, 256, batch_first=True) for _ in range(count)]
+        return timed(torch_kiln.compile, torch.nn.Sequential(*layers).eval(), (torch.randn(1, 32, 128),))[1]
+
+    seconds_for(1)
+    yield _row("Compiling 80 transformer layers", seconds_for(80) / seconds_for(8), "times as long as 8")

@@ -1,0 +1,96 @@
+"""Whole models on all engines."""
+
+import copy
+import functools
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from ..framework import relative_error
+from ..workloads import WORKLOADS
+from . import machine
+from .engines import ENGINES, OURS, Call, Subject
+from .timing import median_seconds, timed
+
+Row = dict[str, Any]
+_LENGTHS = (17, 128, 384)
+
+
+@dataclass(frozen=True)
+class Settings:
+    models: Sequence[str]
+    peers: Sequence[str]
+    turns: int
+
+
+def _started(subject: Subject, peers: Sequence[str]) -> tuple[dict[str, Call], dict[str, float]]:
+    """The engines, and the seconds that each took to its first result."""
+
+    def start(name: str) -> Call:
+        call = ENGINES[name](subject)
+        call(subject.example)
+        return call
+
+    calls, seconds = {}, {}
+    # torch.compile's freezing changes the model, so it comes last.
+    for name in sorted([OURS, *peers], key=lambda name: name == "torch.compile"):
+        try:
+            calls[name], seconds[name] = timed(start, name)
+        except Exception as error:
+            if name == OURS or isinstance(error, ImportError):
+                raise
+            print(f"{name} fails: {type(error).__name__}: {str(error)[:300]}", file=sys.stderr)
+    return calls, seconds
+
+
+def _race(model: torch.nn.Module, calls: Mapping[str, Call], batch: torch.Tensor, turns: int) -> Row:
+    # The counter does not know the CPU's fused attention.
+    with (
+        FlopCounterMode(display=False) as counter,
+        torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH),
+    ):
+        model(batch)
+    expected = model(batch)
+    errors = {name: relative_error(torch.as_tensor(call(batch)), expected) for name, call in calls.items()}
+    if not errors[OURS] < 1e-4:
+        raise SystemExit(f"the compiled model is wrong, by {errors[OURS]:.1e} of the largest output")
+    peak, operations = machine.multiply_adds()
+    racing = {name: functools.partial(call, batch) for name, call in calls.items() if errors[name] < 1e-3}
+    seconds = median_seconds(racing | {"peak": peak}, turns)
+    rate = operations / seconds.pop("peak")
+    return {
+        "ms": {name: seconds[name] * 1e3 for name in ENGINES if name in seconds},
+        "errors": errors,
+        "peak_gflop_per_s": rate / 1e9,
+        "share_of_peak": counter.get_total_flops() / seconds[OURS] / rate,
+    }
+
+
+def _loaded(name: str) -> torch.nn.Module:
+    torch.manual_seed(0)
+    return WORKLOADS[name].load()
+
+
+def fixed_size(batch: int, settings: Settings) -> Iterator[Row]:
+    for name in settings.models:
+        model = _loaded(name)
+        example, other = (torch.cat([WORKLOADS[name].draw_input() for _ in range(batch)]) for _ in range(2))
+        calls, seconds = _started(Subject(copy.deepcopy(model), example), settings.peers)
+        yield {"model": name, **_race(model, calls, other, settings.turns), "compile_s": seconds}
+
+
+def dynamic_length(settings: Settings) -> Iterator[Row]:
+    """One compile serves all lengths."""
+    for name in settings.models:
+        if not (example := WORKLOADS[name].draw_input()).is_floating_point():
+            model = _loaded(name)
+            calls, _ = _started(
+                Subject(copy.deepcopy(model), example, is_length_dynamic=True), settings.peers
+            )
+            for length in _LENGTHS:
+                tokens = torch.randint(5, 20000, (1, length))
+                yield {"model": f"{name}, {length} tokens", **_race(model, calls, tokens, settings.turns)}

@@ -1,0 +1,62 @@
+"""Shapes that reach each path of the CPU's fused kernels, with odd sizes and tails."""
+
+from math import inf, nan
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from ..framework import between, case, exactly, floats, module_case
+
+
+class Residual(nn.Module):
+    """The first convolution stores its channels last, as Winograd's method needs."""
+
+    def __init__(self, channels, filters, padding):
+        super().__init__()
+        self.first, self.second = nn.Conv2d(2, channels, 1), nn.Conv2d(channels, filters, 3, padding=padding)
+        self.skip = nn.Conv2d(2, filters, 3, padding=padding)
+
+    def forward(self, x):
+        return F.max_pool2d((self.second(self.first(x).relu()) + self.skip(x)).relu(), 3, 1, 1)
+
+
+module_case("winograd_side_4_ragged", lambda: Residual(32, 48, 1), floats(1, 2, 26, 23))
+module_case("winograd_side_2_unpadded", lambda: Residual(48, 32, 0), floats(2, 2, 11, 12))
+module_case("winograd_dynamic", lambda: Residual(32, 32, 1), floats("n", 2, "s", "m"))
+module_case(
+    "padding_in_producer",
+    lambda: nn.Sequential(
+        nn.Conv2d(3, 19, 1),
+        nn.ConstantPad2d((0, 2, 1, 0), 1.5),
+        nn.Conv2d(19, 19, 2, groups=19),
+        nn.ZeroPad2d(1),
+    ),
+    floats("n", 3, "m", 5),
+)
+module_case(
+    "padding_of_one_pixel",
+    lambda: nn.Sequential(nn.Conv2d(3, 20, 1), nn.Conv2d(20, 4, 3, 1, 1)),
+    floats(2, 3, 1, 1),
+)
+case("padding_of_product", lambda x, y: F.pad(x @ y, (0, 0, 2, 1), value=-1), floats(5, 7), floats(7, 18))
+
+case(
+    "rows_with_infinities",
+    lambda x: (x.softmax(1), x.log_softmax(1), x.amin(1)),
+    exactly([[-inf] * 19, [-inf] * 18 + [2.0], [nan] + [0.0] * 18, [1.0] * 18 + [inf]]),
+)
+case(
+    "rows_spelled_out",
+    lambda x, w: (y := x - x.mean(-1, keepdim=True)) / (y * y).mean(-1, keepdim=True).sqrt() * w,
+    *(floats(2, "n", 41), floats(2, 1, 41)),
+)
+case("rows_to_one_value", lambda x: (x.logsumexp(-1), x.std(-1)), floats("n", "s"))
+case("rows_used_twice", lambda x: ((y := x - x.amax(1, keepdim=True)).exp().sum(1), y), floats(4, 24))
+case("rows_read_across", lambda x: ((x - x.sum(1)).exp(), (x - x.amax(1, keepdim=True)).T * x), floats(9, 9))
+case("rows_long", lambda x: (x.softmax(1), x[:, 3:].mean(1)), between(0, 1, 2, 9001))
+case(
+    "rows_masked_by_bools",
+    lambda x: torch.where(x[0] > 0, x - x.amax(-1, keepdim=True), 0).half(),
+    floats(3, 2, 21),
+)
