@@ -41,22 +41,25 @@ INVALID = "invalid"
 _BATCH = 64
 # Eager rounds each partial sum of these to 16 bits, so the oracle is its result in float32.
 _SUMS_IN_16_BITS = ("nn.functional.conv_transpose3d",)
+# For the ops that pick one of equal elements: which argument after the input is the dimension.
+_DIM_AMONG_TIES = {"topk": 1, "kthvalue": 1, "mode": 0}
 # After so many, the other samples of a dtype are skipped.
 _MOST_REFUSALS = 3
 # The samples hold solvers and long sums of numbers up to 9, where eager's own error is near 1e-5.
 TOLERANCES = CASE_TOLERANCES | {torch.float32: (1e-4, 1e-4), torch.float64: (1e-10, 1e-10)}
 
 
-def _picking_among_ties(op: Any, x: torch.Tensor, k: int, dim: int = -1, *options: bool) -> Any:
+def _picking_among_ties(op: Any, x: torch.Tensor, *args: Any) -> Any:
     """PyTorch leaves open which of equal elements an index names, but not that the indices differ."""
-    values, indices = op(x, k, dim, *options)
+    values, indices = op(x, *args)
+    dim = (*args, -1)[_DIM_AMONG_TIES[op.name]]
     places = indices if indices.dim() == x.dim() else indices.unsqueeze(dim)
     return values, x.gather(dim, places), places.sort(dim).values.diff(dim=dim).all()
 
 
 def _function_for(op: Any, sample: Any) -> Callable[..., Any]:
     x = sample.input
-    has_ties = op.name in ("topk", "kthvalue") and x.unique().numel() < x.numel()
+    has_ties = op.name in _DIM_AMONG_TIES and x.unique().numel() < x.numel()
     return functools.partial(_picking_among_ties, op) if has_ties else op
 
 
@@ -140,7 +143,8 @@ def _samples(op: Any, dtype: str, limit: int | None) -> list[Any]:
     if DTYPES[dtype] not in op.supported_dtypes("cpu"):
         return []
     torch.manual_seed(seed := zlib.crc32(f"{op.full_name} {dtype}".encode()))
-    drawn = _spread(list(op.sample_inputs("cpu", DTYPES[dtype])), limit, seed)
+    given = [x for x in op.sample_inputs("cpu", DTYPES[dtype]) if not x.kwargs.get("dropout_p")]
+    drawn = _spread(given, limit, seed)
     return [x for x in drawn if _runs_in_eager(op, x)]
 
 
@@ -172,6 +176,11 @@ class _Verdicts:
         elif len(batch) > 1:
             self.run(batch[: len(batch) // 2])
             self.run(batch[len(batch) // 2 :])
+            found = {x.status for x in self.outcomes.values()}
+            if outcome.status != "refused" and not found & {"wrong", "crash"}:
+                self.outcomes[dtype] = Outcome(
+                    outcome.status, f"{outcome.reason} [only beside other samples]"
+                )
         elif outcome.status != "refused":
             self.outcomes[dtype] = _on(sample, outcome)
         elif _exports(self._op, sample):

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-_MOST_SECONDS = 900
+_MOST_SECONDS = 1800
 
 
 def _work(connection: Any, function: Callable[..., Any], core: int) -> None:

@@ -38,6 +38,11 @@ static SmallVector<StringRef> gatherStatus(func::FuncOp function) {
   };
   Value status;
   for (size_t index : llvm::reverse(llvm::seq(flags.size()))) {
+    // IREE would fuse the whole chain into one kernel, with more buffers than it can bind.
+    if (status && index % 12 == 11)
+      status = b.OpBuilder::create(b.getLoc(), b.getStringAttr("util.optimization_barrier"), status,
+                                   status.getType())
+                   ->getResult(0);
     Value flag = flags[index];
     SmallVector<AffineMap> maps(3, b.getEmptyAffineMap());
     Value empty = tensor::EmptyOp::create(b, flag.getType(), ValueRange());

@@ -188,3 +188,16 @@ def test_a_mutated_input_must_be_contiguous():
     compiled = torch_kiln.compile(lambda x: x.contiguous().add_(1), (torch.ones(2, 2),))
     with pytest.raises(ArgumentError, match="must be contiguous"):
         compiled(torch.ones(2, 2).T)
+
+
+@pytest.mark.parametrize("backend", ["cpu", "vulkan"])
+def test_more_checks_than_a_kernel_has_buffers(backend):
+    def model(x, indices):
+        return [x.nonzero(), *(x[index] for index in indices)]
+
+    x, indices = torch.arange(4.0), [torch.tensor([n % 4]) for n in range(40)]
+    compiled = torch_kiln.compile(model, (x, indices), backend=backend)
+    assert_matches(compiled(x, indices), model(x, indices))
+    for bad in (0, 11, 12, 39):
+        with pytest.raises(torch_kiln.ExecutionError, match="index out of range"):
+            compiled(x, [index + 9 * (n == bad) for n, index in enumerate(indices)])

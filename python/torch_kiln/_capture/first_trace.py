@@ -70,7 +70,27 @@ def _compare_in_default_dtype(op: OpOverload, x: torch.Tensor, number: Any) -> A
     return NotImplemented if dtype in (x.dtype, torch.int64, torch.float32) else op(x.to(dtype), number)
 
 
+def _check_extremes(x: torch.Tensor, *, min: torch.Tensor, max: torch.Tensor, **_: Any) -> Any:
+    torch._check(x.dtype == min.dtype == max.dtype, lambda: f"aminmax's outputs must have dtype {x.dtype}")
+    return NotImplemented
+
+
+def _check_added_slices(
+    x: torch.Tensor, dim: int, index: torch.Tensor, source: torch.Tensor, **_: Any
+) -> Any:
+    """PyTorch's decomposition would broadcast the source."""
+    slices = [
+        (*y.shape[: dim % y.dim()], *y.shape[dim % y.dim() + 1 :]) if y.dim() else () for y in (x, source)
+    ]
+    count = source.size(dim) if source.dim() else 1
+    torch._check(slices[0] == slices[1], lambda: "index_add's source and tensor must match outside `dim`")
+    torch._check(count == index.numel(), lambda: "index_add needs one index for each slice of the source")
+    return NotImplemented
+
+
 FIRST_TRACE: Table = {
+    **dict.fromkeys([aten.index_add.default, aten.index_add_.default], _check_added_slices),
+    aten.aminmax.out: _check_extremes,
     aten.as_strided.default: _as_strided,
     aten.as_strided_copy.default: lambda *args: aten.as_strided(*args).clone(
         memory_format=torch.contiguous_format
