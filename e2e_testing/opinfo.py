@@ -139,11 +139,17 @@ def _spread(items: Sequence[Any], limit: int | None, seed: int) -> list[Any]:
     return [items[draw(i * len(items) // count, (i + 1) * len(items) // count)] for i in range(count)]
 
 
+def _has_dropout(op: Any, sample: Any) -> bool:
+    if op.name == "nn.functional.multi_head_attention_forward":
+        return sample.args[9] > 0
+    return bool(sample.kwargs.get("dropout_p"))
+
+
 def _samples(op: Any, dtype: str, limit: int | None) -> list[Any]:
     if DTYPES[dtype] not in op.supported_dtypes("cpu"):
         return []
     torch.manual_seed(seed := zlib.crc32(f"{op.full_name} {dtype}".encode()))
-    given = [x for x in op.sample_inputs("cpu", DTYPES[dtype]) if not x.kwargs.get("dropout_p")]
+    given = [x for x in op.sample_inputs("cpu", DTYPES[dtype]) if not _has_dropout(op, x)]
     drawn = _spread(given, limit, seed)
     return [x for x in drawn if _runs_in_eager(op, x)]
 

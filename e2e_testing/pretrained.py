@@ -40,11 +40,35 @@ MODELS: dict[str, tuple[str, Callable[[], Inputs]]] = {
 """The task and the inputs of each."""
 
 
+# DETR's file names the weights of its backbone as timm does.
+_TIMM_NAMES = {
+    r"model\.conv1\.": "model.embedder.embedder.convolution.",
+    r"model\.bn1\.": "model.embedder.embedder.normalization.",
+    **{rf"model\.layer{n + 1}\.": f"model.encoder.stages.{n}.layers." for n in range(4)},
+    **{rf"(?<=\d)\.conv{n + 1}\.": f".layer.{n}.convolution." for n in range(3)},
+    **{rf"(?<=\d)\.bn{n + 1}\.": f".layer.{n}.normalization." for n in range(3)},
+    r"downsample\.0\.": "shortcut.convolution.",
+    r"downsample\.1\.": "shortcut.normalization.",
+}
+
+
+def _load(name: str, task: str) -> torch.nn.Module:
+    config, options = hf.AutoConfig.from_pretrained(name), {}
+    config.use_cache = False
+    if config.model_type == "detr":
+        config.backbone_config = hf.ResNetConfig(out_features=["stage4"])
+        options["key_mapping"] = _TIMM_NAMES
+    loader = getattr(hf, f"AutoModelFor{task}" if task else "AutoModel")
+    model, report = loader.from_pretrained(
+        name, config=config, dtype=torch.float32, output_loading_info=True, **options
+    )
+    if missing := [key for key in report["missing_keys"] if "backbone" in key]:
+        raise ValueError(f"{name} has no weights for {missing[:3]}")
+    return model.eval()
+
+
 def check(name: str, target: str) -> Outcome:
     task, draw = MODELS[name]
     torch.manual_seed(0)
     with quietly():
-        loader = getattr(hf, f"AutoModelFor{task}" if task else "AutoModel")
-        model = loader.from_pretrained(name, dtype=torch.float32).eval()
-        model.config.use_cache = False
-        return compare(model, draw, target)
+        return compare(_load(name, task), draw, target)

@@ -1,12 +1,13 @@
-"""Evenly spaced numbers."""
+"""Evenly spaced numbers, and lists of places."""
 
 from typing import Any
 
 import torch
 from torch._decomp import get_decompositions
 
-from .registry import aten, decomposes
+from .registry import aten, borrow, decomposes
 
+borrow(aten.tril_indices, aten.triu_indices)
 _OF_PYTORCH = get_decompositions([aten.linspace])
 
 
