@@ -19,6 +19,7 @@ import torch_kiln
 from .framework import TARGETS
 from .framework import TOLERANCES as CASE_TOLERANCES
 from .limits import TOSA
+from .oracles import Function, exact_function, tested_function
 from .outcome import Outcome, outcome_of, quietly
 
 with torch.random.fork_rng():
@@ -39,28 +40,10 @@ INVALID = "invalid"
 """Stands beside the dtypes, for the op's error inputs."""
 # Samples are compiled together, in modules of at most this many.
 _BATCH = 64
-# Eager rounds each partial sum of these to 16 bits, so the oracle is its result in float32.
-_SUMS_IN_16_BITS = ("nn.functional.conv_transpose3d",)
-# For the ops that pick one of equal elements: which argument after the input is the dimension.
-_DIM_AMONG_TIES = {"topk": 1, "kthvalue": 1, "mode": 0}
 # After so many, the other samples of a dtype are skipped.
 _MOST_REFUSALS = 3
 # The samples hold solvers and long sums of numbers up to 9, where eager's own error is near 1e-5.
 TOLERANCES = CASE_TOLERANCES | {torch.float32: (1e-4, 1e-4), torch.float64: (1e-10, 1e-10)}
-
-
-def _picking_among_ties(op: Any, x: torch.Tensor, *args: Any) -> Any:
-    """PyTorch leaves open which of equal elements an index names, but not that the indices differ."""
-    values, indices = op(x, *args)
-    dim = (*args, -1)[_DIM_AMONG_TIES[op.name]]
-    places = indices if indices.dim() == x.dim() else indices.unsqueeze(dim)
-    return values, x.gather(dim, places), places.sort(dim).values.diff(dim=dim).all()
-
-
-def _function_for(op: Any, sample: Any) -> Callable[..., Any]:
-    x = sample.input
-    has_ties = op.name in _DIM_AMONG_TIES and x.unique().numel() < x.numel()
-    return functools.partial(_picking_among_ties, op) if has_ties else op
 
 
 class _Calls(torch.nn.Module):
@@ -68,8 +51,8 @@ class _Calls(torch.nn.Module):
 
     def __init__(self, op: Any, samples: Sequence[Any]) -> None:
         super().__init__()
-        self.name = op.full_name
-        self._functions = [_function_for(op, x) for x in samples]
+        self._op, self._samples = op, samples
+        self._tested = [tested_function(op, x) for x in samples]
         self._leaves, self._structure = pytree.tree_flatten(
             [(x.input, x.args, x.kwargs) for x in samples], lambda x: isinstance(x, torch.Size)
         )
@@ -78,12 +61,16 @@ class _Calls(torch.nn.Module):
         return tuple(copy.deepcopy(x.detach()) for x in self._leaves if isinstance(x, torch.Tensor))
 
     def forward(self, *tensors: torch.Tensor) -> list[Any]:
+        return self._results(self._tested, tensors)
+
+    def exact(self, *tensors: torch.Tensor) -> list[Any]:
+        return self._results([exact_function(self._op, x) for x in self._samples], tensors)
+
+    def _results(self, functions: Sequence[Function], tensors: Sequence[torch.Tensor]) -> list[Any]:
         given = iter(tensors)
         leaves = [next(given) if isinstance(x, torch.Tensor) else x for x in self._leaves]
         calls = pytree.tree_unflatten(leaves, self._structure)
-        return [
-            f(first, *args, **kwargs) for f, (first, args, kwargs) in zip(self._functions, calls, strict=True)
-        ]
+        return [f(first, *args, **kwargs) for f, (first, args, kwargs) in zip(functions, calls, strict=True)]
 
 
 def _assert_close(actual: Any, expected: Any) -> None:
@@ -99,21 +86,13 @@ def _assert_close(actual: Any, expected: Any) -> None:
         torch.testing.assert_close(got, wanted, rtol=rtol, atol=atol * scale, equal_nan=True)
 
 
-class _SummingInFloat32(torch.overrides.TorchFunctionMode):
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        dtype = args[0].dtype
-        if dtype not in (torch.float16, torch.bfloat16):
-            return function(*args, **kwargs or {})
-        args, kwargs = pytree.tree_map_only(torch.Tensor, torch.Tensor.float, (args, kwargs or {}))
-        return function(*args, **kwargs).to(dtype)
-
-
 def _compare(calls: _Calls, target: str) -> None:
     inputs, eager_inputs = calls.tensors(), calls.tensors()
     actual = TARGETS[target](calls, calls.tensors(), None)(*inputs)
-    with _SummingInFloat32() if calls.name in _SUMS_IN_16_BITS else contextlib.nullcontext():
-        expected = calls(*eager_inputs)
-    _assert_close([actual, inputs], [expected, eager_inputs])
+    for got, eager, exact in zip(actual, calls(*eager_inputs), calls.exact(*calls.tensors()), strict=True):
+        if exact is None or not _succeeds(_assert_close, got, exact):
+            _assert_close(got, eager)
+    _assert_close(inputs, eager_inputs)
 
 
 def _succeeds(action: Callable[..., Any], *args: Any) -> bool:

@@ -3,6 +3,7 @@
 import collections
 from collections.abc import Iterable, Iterator, Sequence
 
+from . import oracles
 from .opinfo import DTYPES, INVALID, TOLERANCES
 from .record import ROUTES, Outcomes, grouped
 from .suites import ROOT, SUITES
@@ -23,10 +24,10 @@ the results for operators. [Operators](operators.md) says what to expect of each
 
 The operators are those of PyTorch's OpInfo database, apart from random ones and those that `torch.export`
 cannot capture. One passes in float32 if all its samples do. Each other dtype is tried on one sample, drawn
-anew for each. For `invalid`, each of its error inputs must raise. Integers must be equal, except that an
-index of `topk`, `kthvalue` or `mode` may name any of several equal elements. Floats must agree, relative to
-each value or to the median one, within {tolerances}.
-In 16 bits, `conv_transpose3d` is compared with eager's float32, since eager rounds each of its partial sums.
+anew for each. For `invalid`, each of its error inputs must raise. Integers must be equal. Floats must agree,
+relative to each value or to the median one, within {tolerances}.
+
+{exceptions}
 
 The architectures are from transformers, in small configurations with random weights. Each output of a model
 must be within 1e-4 of its largest value.
@@ -94,7 +95,7 @@ def text() -> str:
     )
     return "\n".join(
         [
-            _INTRODUCTION.format(tolerances=tolerances),
+            _INTRODUCTION.format(tolerances=tolerances, exceptions=oracles.DESCRIPTION),
             table(["Passing", "linalg", "TOSA"], totals),
             "## Pretrained models\n",
             _models(pretrained),
