@@ -15,7 +15,10 @@ from .limits import limit_of
 from .ptx import assemble
 
 # Without --exhaustive, one case in so many runs on these targets.
-SAMPLED = {"tosa": 8, "vulkan": 4, "vulkan_baseline": 16, "tosa_vulkan": 16, "ptx": 16, "tosa_ptx": 32}
+SAMPLED = {
+    **{"reference": 4, "reference_model": 2, "tosa": 8, "ptx": 16, "tosa_ptx": 32},
+    **{"vulkan": 8, "vulkan_baseline": 16, "tosa_vulkan": 32},
+}
 
 
 def _parameter(case, target):

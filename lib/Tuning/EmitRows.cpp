@@ -154,7 +154,7 @@ Value emitRows(const KernelContext &context, const Rows &rows, const CpuTarget &
   Value stored = context.kernels.dispatch(
       context.b, "rows", ceilDiv(rows.rows, rowsEach), inputs, result, [&](iree::KernelBody &b) {
         Size first = b.item() * b.import(rowsEach);
-        RowEmitter(b, rows, llvm::bit_floor<uint64_t>(target.lanes))
+        RowEmitter(b, rows, int64_t{1} << llvm::Log2_64(target.lanes))
             .emit(first, min(first + b.import(rowsEach), b.import(rows.rows)));
       });
   for (const Rows::Step &step : rows.steps)

@@ -75,6 +75,11 @@ def _check_extremes(x: torch.Tensor, *, min: torch.Tensor, max: torch.Tensor, **
     return NotImplemented
 
 
+def _check_complex(real: torch.Tensor, imag: torch.Tensor, *, out: torch.Tensor) -> Any:
+    torch._check(out.is_complex() and out.dtype.to_real() == real.dtype, lambda: "`out` has the wrong dtype")
+    return NotImplemented
+
+
 def _check_added_slices(
     x: torch.Tensor, dim: int, index: torch.Tensor, source: torch.Tensor, **_: Any
 ) -> Any:
@@ -90,6 +95,7 @@ def _check_added_slices(
 
 FIRST_TRACE: Table = {
     **dict.fromkeys([aten.index_add.default, aten.index_add_.default], _check_added_slices),
+    aten.complex.out: _check_complex,
     aten.aminmax.out: _check_extremes,
     aten.as_strided.default: _as_strided,
     aten.as_strided_copy.default: lambda *args: aten.as_strided(*args).clone(

@@ -115,7 +115,7 @@ def _add_pools(rank: int) -> None:
         lambda *args: _average_pool_backward(op("avg_pool{}d"), rank, *args)
     )
     decomposes(op("_adaptive_avg_pool{}d_backward"))(
-        lambda *args: _adaptive_average_pool_backward(*args, rank)
+        lambda grad, x: _adaptive_average_pool_backward(grad, x, rank)
     )
 
 
