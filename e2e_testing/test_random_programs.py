@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, Phase, given, settings
 
 from .framework import TARGETS, assert_matches
 from .limits import TOSA
@@ -25,9 +25,18 @@ TESTED = [
 @pytest.mark.parametrize("count", [8, pytest.param(200, marks=pytest.mark.exhaustive)])
 @pytest.mark.parametrize("target", TESTED)
 def test_random_programs(target, count):
+    # Shrinking a failure takes many minutes.
+    phases = [Phase.generate] + [Phase.shrink] * (count > 8)
+
     # TOSA has no float64, and no empty tensors.
     @given(programs(DTYPES[:-1], least_size=1) if target in TOSA else programs(DTYPES, least_size=0))
-    @settings(max_examples=count, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+    @settings(
+        max_examples=count,
+        derandomize=True,
+        deadline=None,
+        suppress_health_check=list(HealthCheck),
+        phases=phases,
+    )
     def matches_eager(program):
         compiled = TARGETS[target](program.run, program.inputs, None)
         assert_matches(compiled(*program.inputs), program.run(*program.inputs))

@@ -97,6 +97,7 @@ case(
     exactly(-3),
 )
 case("linspace_of_integers_float64", lambda x: torch.linspace(4.3, x, 50, dtype=torch.int32), exactly(1))
+case("logspace_of_integers_float64", lambda x: torch.logspace(0, x, 9, 5, dtype=torch.int64), exactly(8))
 case("linspace_eye", lambda: (torch.linspace(-1, 2, 7), torch.eye(3, 4)))
 case(
     "tensor_constants",

@@ -41,7 +41,8 @@ static Values transformed(ImplicitLocOpBuilder &b, const Matrix &matrix, Values 
         for (auto [weight, x] : llvm::zip(weights, ArrayRef(grid).slice(line * length, length))) {
           if (weight != 0 && total && isa<VectorType>(type))
             total = vector::FMAOp::create(b, x, constant(weight), total);
-          else if (Value term = weight ? arith::MulFOp::create(b, x, constant(weight)) : Value())
+          else if (Value term =
+                       weight != 0 ? arith::MulFOp::create(b, x, constant(weight)) : Value())
             total = total ? arith::AddFOp::create(b, total, term) : term;
         }
         next.push_back(total);
