@@ -114,8 +114,9 @@ def _result(step: Step, values: Sequence[Tensor], least_size: int) -> Tensor | N
         return None
     x = values[step.operands[0]]
     # C++ leaves a conversion undefined if the value does not fit.
-    if ".to(" in step.expression and not result.is_floating_point() and (result - x.double().trunc()).any():
-        return result if result.dtype == torch.bool else None
+    is_integer = not result.is_floating_point() and result.dtype != torch.bool
+    if ".to(" in step.expression and is_integer and (result != x.double().trunc()).any():
+        return None
     fits = least_size <= result.numel() <= _MOST_ELEMENTS and result.dim() <= 5
     return result if fits and (result.double().abs() <= _LARGEST).all() else None
 
