@@ -37,15 +37,13 @@ limit(
     "size_results",
 )
 for reason, targets, *names in [
-    ("TOSA's pow may be off by several ulps", ["tosa", "reference_model"], "powers_are_exact"),
+    ("TOSA's pow may be off by several ulps", ["reference_model"], "powers_are_exact"),
     (
         "the errors of TOSA's tanh, erf and sin have an absolute bound",
-        ["tosa", "reference_model"],
+        ["reference_model"],
         "small_activations_keep_precision",
     ),
-    ("the error bound of TOSA's sin and cos grows with the argument", ["tosa"], "sin", "cos", "tan"),
     ("without float64, powers have the device's own precision", ["vulkan_baseline"], "powers_are_exact"),
     ("TOSA divides by a reciprocal, which may flush to zero", ["tosa"], "div_edges"),
-    ("IREE skips the rounding between two casts of TOSA", ["tosa"], "bfloat16_rounds_between_ops"),
 ]:
     limit(reason, targets, AssertionError, *names)

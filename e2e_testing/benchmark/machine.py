@@ -31,14 +31,13 @@ stream.executable private @peak {{
       %steps = arith.constant {steps} : index
       %in = stream.binding.subspan %given[%zero] : !stream.binding -> memref<{size}xf32>
       %out = stream.binding.subspan %result[%zero] : !stream.binding -> memref<{size}xf32>
-      %factor = vector.load %in[%zero] : memref<{size}xf32>, vector<{lanes}xf32>
-      %first = vector.load %in[%zero] : memref<{size}xf32>, vector<{size}xf32>
-      %factors = vector.shuffle %factor, %factor {repeated} : vector<{lanes}xf32>, vector<{lanes}xf32>
-      %sums = scf.for %step = %zero to %steps step %one iter_args(%sum = %first) -> vector<{size}xf32> {{
-        %next = vector.fma %factors, %factors, %sum : vector<{size}xf32>
-        scf.yield %next : vector<{size}xf32>
+      %factor = vector.load %in[%zero] : memref<{size}xf32>, {vector}
+      {loads}
+      %totals:{count} = scf.for %step = %zero to %steps step %one iter_args({carried}) -> ({types}) {{
+        {updates}
+        scf.yield {updated} : {types}
       }}
-      vector.store %sums, %out[%zero] : memref<{size}xf32>, vector<{size}xf32>
+      {stores}
       return
     }}
   }}
@@ -63,9 +62,21 @@ def multiply_adds() -> tuple[Callable[[], Any], int]:
     """A call that does nothing else on all threads, and its number of floating-point operations."""
     toolchain = toolchain_for("cpu")
     lanes, items = CPUS[toolchain.target.name].vector_bits // 32, _ITEMS_PER_THREAD * thread_count()
-    size = lanes * _SUMS
+    size, vector = lanes * _SUMS, f"vector<{lanes}xf32>"
+
+    def each(text: str, separator: str = "\n") -> str:
+        return separator.join(text.replace("N", str(n)) for n in range(_SUMS))
+
+    typed = f": memref<{size}xf32>, {vector}"
+    places = "".join(f"%at{n} = arith.constant {n * lanes} : index\n" for n in range(_SUMS))
     source = _KERNEL.format(
-        items=items, steps=_STEPS, size=size, lanes=lanes, repeated=[*range(lanes)] * _SUMS
+        **{"items": items, "steps": _STEPS, "size": size, "vector": vector, "count": _SUMS},
+        loads=places + each(f"%firstN = vector.load %in[%atN] {typed}"),
+        carried=each("%sumN = %firstN", ", "),
+        types=each(vector, ", "),
+        updates=each(f"%nextN = vector.fma %factor, %factor, %sumN : {vector}"),
+        updated=each("%nextN", ", "),
+        stores=each(f"vector.store %totals#N, %out[%atN] {typed}"),
     )
     call = run_on_iree(iree.compiler.compile_str(source, input_type="none", extra_args=toolchain.flags))
     given = np.ones(size, np.float32)

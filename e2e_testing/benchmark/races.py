@@ -72,7 +72,7 @@ def _race(model: torch.nn.Module, calls: Mapping[str, Call], batch: torch.Tensor
 
 def _loaded(name: str) -> torch.nn.Module:
     torch.manual_seed(0)
-    return WORKLOADS[name].load()
+    return WORKLOADS[name].load().requires_grad_(False)
 
 
 def fixed_size(batch: int, settings: Settings) -> Iterator[Row]:
