@@ -68,7 +68,7 @@ def test_kiln_ops_lists_the_record():
         listed("CUMsum", "--output-type", "tosa", "--dtype", "f64", "--refused", "--json").output
     )
     assert [(x["name"], x["status"], x["inputs"]) for x in rows] == [
-        (name, "refused", "f64") for name in ("cumsum", "masked.cumsum")
+        (name, "refused", "f64") for name in ("cumsum", "logcumsumexp", "masked.cumsum")
     ]
     assert "TOSA has no float64" in rows[0]["reason"]
     assert "no operator has 'cumsun'" in listed("cumsun").output
