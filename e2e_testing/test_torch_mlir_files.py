@@ -39,7 +39,11 @@ LIMITS = {
             "gradient_convolution gradient_pooling gradient_transposed_convolution",
         ),
         ("a pooling window must be constant", LoweringError, "layers_adaptive_max_pool_dynamic"),
-        ("the file itself differs from eager", AssertionError, "layers_scale_keeps_or_doubles_size"),
+        (
+            "the file itself differs from eager",
+            AssertionError,
+            "layers_scale_keeps_or_doubles_size layers_soft_margin_overflows_float16",
+        ),
     ]
     for name in names.split()
 }

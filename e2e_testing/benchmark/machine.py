@@ -74,7 +74,7 @@ def multiply_adds() -> tuple[Callable[[], Any], int]:
         loads=places + each(f"%firstN = vector.load %in[%atN] {typed}"),
         carried=each("%sumN = %firstN", ", "),
         types=each(vector, ", "),
-        updates=each(f"%nextN = vector.fma %factor, %factor, %sumN : {vector}"),
+        updates=each(f"%nextN = vector.fma %sumN, %factor, %factor : {vector}"),
         updated=each("%nextN", ", "),
         stores=each(f"vector.store %totals#N, %out[%atN] {typed}"),
     )
