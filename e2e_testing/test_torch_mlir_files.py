@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch.utils import _pytree as pytree
 
-from torch_kiln import LoweringError
+from torch_kiln import ArgumentError, LoweringError
 from torch_kiln._cli.mlir_source import MlirSource
 from torch_kiln._cli.sources import Options
 
@@ -38,6 +38,7 @@ LIMITS = {
             LoweringError,
             "gradient_convolution gradient_pooling gradient_transposed_convolution",
         ),
+        ("only tensors can be results of a file that is run", ArgumentError, "size_results"),
         ("a pooling window must be constant", LoweringError, "layers_adaptive_max_pool_dynamic"),
         (
             "the file itself differs from eager",
