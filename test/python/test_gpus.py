@@ -260,7 +260,7 @@ class Tally(torch.nn.Module):
         {
             "backend": "vulkan",
             "output_type": "tosa",
-            "tosa_target": torch_kiln.TosaTarget("1.0", allow_narrowing=True),
+            "tosa_target": torch_kiln.TosaTarget(version="1.0", allow_narrowing=True),
         },
         pytest.param({"backend": "cuda"}, marks=pytest.mark.cuda),
     ],
