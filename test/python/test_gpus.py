@@ -232,11 +232,13 @@ def test_cuda_named_in_the_model_or_as_the_default_is_traced_on_the_host():
 
 @pytest.mark.parametrize("dynamic", [None, ({0: torch.export.Dim("n")},)])
 def test_tensor_too_large_for_a_shader_is_refused(dynamic):
+    def model(x):
+        # With one user, the product would be fused and never stored.
+        return (product := x[:, None] * x).sum(1), product.amax(0)
+
     x = torch.ones(70000)
     with pytest.raises(torch_kiln.ExecutionError, match="too large for Vulkan"):
-        torch_kiln.compile(lambda x: (x[:, None] * x).sum(1), (x,), backend="vulkan", dynamic_shapes=dynamic)(
-            x
-        )
+        torch_kiln.compile(model, (x,), backend="vulkan", dynamic_shapes=dynamic)(x)
 
 
 class Tally(torch.nn.Module):
