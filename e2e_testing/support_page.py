@@ -64,18 +64,18 @@ def _operators(entries: Entries) -> Iterator[Sequence[str]]:
         yield f"`{name}`", " ".join(tested), *(_passing(outcomes, tested) for outcomes in routes)
 
 
-def _failures(entries: Entries, inputs: str) -> Iterator[Sequence[str]]:
+def _failures(entries: Entries) -> Iterator[Sequence[str]]:
     names = collections.defaultdict(list)
     for (name, route), outcomes in sorted(entries.items()):
         for outcome, kinds in grouped(outcomes).items():
-            if outcome.status != "pass" and inputs in kinds:
+            if outcome.status != "pass" and "f32" in kinds:
                 names[route, f"{outcome.status}: {outcome.reason}"].append(f"`{name}`")
     return ((", ".join(some), *key) for key, some in sorted(names.items()))
 
 
 def _models(entries: Entries) -> str:
     names = ", ".join(f"`{name}`" for name in sorted({name for name, _ in entries}))
-    failures = list(_failures(entries, "f32"))
+    failures = list(_failures(entries))
     return (
         f"{names}\n"
         + "\n" * bool(failures)
@@ -102,7 +102,7 @@ def text() -> str:
             "## Architectures\n",
             _models(architectures),
             "## Operators that fail in float32\n",
-            table(["Operators", "Through", "Outcome"], _failures(ops, "f32")),
+            table(["Operators", "Through", "Outcome"], _failures(ops)),
             "## Every operator\n",
             table(["Operator", "Dtypes", "linalg", "TOSA"], _operators(ops)),
         ]

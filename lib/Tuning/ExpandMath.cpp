@@ -98,7 +98,7 @@ static Scalar float32Sine(ImplicitLocOpBuilder &b, Scalar x, int quarters) {
   return (magnitude(x) < kInfinity).select(result, x.like(kNaN));
 }
 
-/// A minimax fit of erf(x) / x in x², good to 4e-7 in float32, in a third of the steps of IREE's.
+/// A minimax fit of erf(x) / x in x², good to 4e-7 in float32.
 static Scalar float32Erf(Scalar x) {
   constexpr std::array kAbove{1.12837911,    0.190407708,    0.0527488925,
                               0.00376567175, 0.000284884212, 2.05008087e-06};
