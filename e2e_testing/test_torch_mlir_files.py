@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch.utils import _pytree as pytree
 
-from torch_kiln import ArgumentError, LoweringError
+from torch_kiln import ArgumentError, ExecutionError
 from torch_kiln._cli.mlir_source import MlirSource
 from torch_kiln._cli.sources import Options
 
@@ -22,24 +22,18 @@ SAMPLED = 16
 ALWAYS = """addmm_truncates_factors_of_ints as_strided_write data_dependent_selection diagonal gather_empty
     interpolate_dynamic isfinite layers_bilinear layers_embedding_bag layers_scale_keeps_or_doubles_size
     masked_scatter matrix_addbmm norms scatter_reductions sort_dynamic topk unfold var_dynamic
-    view_as_other_dtype""".split()
+    view_as_other_dtype complex_arguments_and_weights complex_moves_and_reductions complex_rotary_embedding
+    complex_of_files fft_float64 fft_large_prime layers_adaptive_max_pool_dividing""".split()
 NEVER_WRITTEN = {"softmax_degenerate": "torch-mlir does not end"}
 LIMITS = {
     name: pytest.mark.xfail(reason=reason, raises=error)
     for reason, error, names in [
         (
-            "kiln-opt has no complex tensors; capture makes them real",
-            LoweringError,
-            "complex_arguments_and_weights complex_moves_and_reductions complex_rotary_embedding "
-            "fft_float64 fft_large_prime",
-        ),
-        (
-            "only capture decomposes the backward ops",
-            LoweringError,
-            "gradient_convolution gradient_pooling gradient_transposed_convolution",
+            "the file asserts that its windows are all alike",
+            ExecutionError,
+            "layers_adaptive_max_pool_dynamic",
         ),
         ("only tensors can be results of a file that is run", ArgumentError, "size_results"),
-        ("a pooling window must be constant", LoweringError, "layers_adaptive_max_pool_dynamic"),
         (
             "the file itself differs from eager",
             AssertionError,

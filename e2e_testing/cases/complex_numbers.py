@@ -87,6 +87,15 @@ complex_case(
 )
 complex_case("fft_large_prime", lambda z: fft.ifft(z, dim=0, norm="ortho"), floats(67, "n", 2))
 complex_case("fft_float64", lambda z: fft.fft(z, norm="ortho"), floats(2 * 71, 2, dtype=torch.float64))
+complex_case(
+    "complex_of_files",
+    lambda z, w: (
+        *(z.abs(), torch.sub(z, w, alpha=3).flip(1), torch.complex(w.imag, z.real).cumsum(1)),
+        *(fft.rfft(z.real, 130, norm="forward"), fft.fft(z, 3), fft.ifft(w)),
+    ),
+    floats("n", 4, 2),
+    floats(4, 2),
+)
 complex_case("stft_and_istft", spectrogram_and_back, floats(2, "s", 2))
 module_case(
     "complex_arguments_and_weights",

@@ -27,6 +27,11 @@ case(
     between(0, 1, 1, 2, 2),
 )
 case("layers_avg_pool1d_wide", lambda x: F.avg_pool1d(x, 7, 3, 2), floats(2, 3, 20))
+case(
+    "layers_adaptive_max_pool_dividing",
+    lambda x: F.adaptive_max_pool2d(x.repeat(1, 3, 2), (3, 2)),
+    floats(2, "m", "s"),
+)
 case("layers_adaptive_max_pool_dynamic", lambda x: F.adaptive_max_pool2d(x, (3, 2)), floats(2, "m", "s"))
 case(
     "layers_antialias",

@@ -50,6 +50,13 @@ inline std::optional<int64_t> normalizeDim(int64_t dim, int64_t rank) {
   return dim < 0 ? dim + rank : dim;
 }
 
+/// Repeats a single value for each of `count` dimensions, and checks the values.
+inline bool expandToRank(Ints &values, size_t count, int64_t minimum) {
+  if (values.size() == 1)
+    values.resize(count, values.front());
+  return values.size() == count && llvm::all_of(values, [&](int64_t x) { return x >= minimum; });
+}
+
 /// Reads the operands whose form does not depend on the builder. Each `read`
 /// returns what is wrong with the operand, or nothing.
 class ConstantReader {

@@ -1,5 +1,5 @@
 #include "kiln/Conversion/Driver.h"
-#include "kiln/Transforms/TorchBuilder.h"
+#include "kiln/Transforms/Complex.h"
 
 namespace kiln {
 
@@ -8,6 +8,8 @@ static bool isCarrier(Operation *op) {
   using namespace torch;
   if (isa<ListUnpackOp>(op))
     return op->use_empty();
+  if (operatorName(op) == decompose::kComplexPair)
+    return true;
   return isa<ConstantIntOp, ConstantFloatOp, ConstantBoolOp, ConstantStrOp, ConstantDeviceOp,
              ConstantNumberOp, ConstantNoneOp, ListConstructOp, TupleConstructOp, DerefineOp,
              SymbolicIntOp, YieldOp, LoopConditionOp>(op);
@@ -80,6 +82,8 @@ static std::string replaceResults(Operation *op, SmallVector<Value> values) {
 
 /// A core op can have a decomposition too, for the forms of it that its rule lacks.
 static std::string decomposeIfPossible(Operation *op) {
+  if (decompose::touchesComplex(op))
+    return decompose::decomposeComplex(op);
   const auto *rule = decompose::decompositions().find(op);
   return rule ? decompose::decomposeOp(op, *rule) : "this operator has no lowering";
 }
@@ -100,7 +104,8 @@ static std::string convertOp(Operation *op, LowerOp lower) {
     for (Operation *part : opsBetween(previous, op))
       if (refusal.empty())
         refusal = convertOp(part, lower);
-  } else if (std::optional<Lowered> lowered = lower(op)) {
+  } else if (std::optional<Lowered> lowered =
+                 decompose::touchesComplex(op) ? std::nullopt : lower(op)) {
     refusal = lowered->refusal;
     if (refusal.empty())
       refusal = verifierComplaint(opsBetween(previous, op));
@@ -163,6 +168,7 @@ static void fixCarriedSizes(torch::LoopOp loop) {
 }
 
 LogicalResult convertFunction(func::FuncOp function, LowerOp lower, bool fixesLoops) {
+  decompose::splitComplexSignature(function);
   DenseSet<Operation *> refused;
   std::function<void(Operation *)> convertInside;
   auto convert = [&](Operation *op) {
@@ -173,9 +179,10 @@ LogicalResult convertFunction(func::FuncOp function, LowerOp lower, bool fixesLo
     std::string refusal = convertOp(op, lower);
     if (refusal.empty())
       return;
-    // The user of a refused op's list or number is a bystander.
+    // The user of a refused op's list, number or complex tensor is a bystander.
     bool isBystander = llvm::any_of(op->getOperands(), [&](Value operand) {
-      return !isa<torch::ValueTensorType>(operand.getType()) &&
+      return (!isa<torch::ValueTensorType>(operand.getType()) ||
+              decompose::isComplex(operand.getType())) &&
              refused.contains(operand.getDefiningOp());
     });
     if (!isBystander)

@@ -1,5 +1,5 @@
 #include "kiln/Passes.h"
-#include "kiln/Transforms/TorchBuilder.h"
+#include "kiln/Transforms/Complex.h"
 
 namespace kiln {
 #define GEN_PASS_DEF_DECOMPOSECOMPLEXOPS
@@ -17,6 +17,7 @@ const Decompositions &decompositions() {
     addIndexingDecompositions(rules);
     addLayerDecompositions(rules);
     addNormalizationDecompositions(rules);
+    addGradientDecompositions(rules);
     return rules;
   }();
   return all;
@@ -55,7 +56,7 @@ static void forwardElements(Builder &b, Value list) {
 }
 
 std::string decomposeOp(Operation *op, const Decompositions::Rule &rule) {
-  if (std::string problem = resultProblem(op); !problem.empty())
+  if (std::string problem = resultProblem(op); !problem.empty() && !touchesComplex(op))
     return problem;
   Operation *before = op->getPrevNode();
   Builder b(op->getContext());

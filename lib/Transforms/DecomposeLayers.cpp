@@ -1,4 +1,4 @@
-// Linear layers, convolutions and attention, in terms of matmul and convolution.
+// Linear layers, convolutions, pooling and attention, in terms of the core ops.
 #include "kiln/Transforms/TorchBuilder.h"
 
 #include <cmath>
@@ -49,6 +49,31 @@ static Lowered convTransposed(Builder &b, Tensor input, Tensor weight, Value bia
                               Value padding, Value outputPadding, Value groups, Value dilation) {
   return b.instead("aten.convolution",
                    {input, weight, bias, stride, padding, dilation, true, outputPadding, groups});
+}
+
+/// For a window that depends on the input's size, as torch-mlir writes an adaptive pooling.
+template <int rank>
+static Lowered maxPoolByIndex(Builder &b, Tensor input, Sizes kernel, Sizes stride, Ints padding,
+                              Ints dilation, bool ceilMode) {
+  auto isConstant = [](Value size) { return torch::constantInt(size).has_value(); };
+  if ((llvm::all_of(kernel, isConstant) && llvm::all_of(stride, isConstant)) || ceilMode ||
+      input.rank() <= rank || kernel.size() != rank || stride.size() != rank ||
+      padding != Ints(rank, 0) || dilation != Ints(rank, 1))
+    return refuse("only a plain window of dynamic size is decomposed");
+  for (int64_t dim = input.rank() - rank; auto [width, step] : llvm::zip(kernel, stride)) {
+    Value room = b.integer("aten.sub.int", input.size(dim), width);
+    for (auto [size, least] : {std::pair(width, 1), {step, 1}, {room, 0}})
+      b.require(b.call("aten.ge.int", b.getType<torch::BoolType>(), {size, least}),
+                "a pooling window does not fit its input");
+    Sizes sizes = input.sizes();
+    sizes[dim] = b.integer("aten.add.int", b.integer("aten.floordiv.int", room, step), 1);
+    Tensor starts = (b.arange(sizes[dim]) * step).unsqueeze(1);
+    sizes.insert(sizes.begin() + dim + 1, width);
+    Tensor windows = input.indexSelect(dim, (starts + b.arange(width)).flattened()).view(sizes);
+    ++dim;
+    input = windows.amax({dim}).squeeze({dim});
+  }
+  return input;
 }
 
 /// Repeats each key or value head for the group of query heads that shares it.
@@ -117,6 +142,9 @@ void addLayerDecompositions(Decompositions &rules) {
   rules.add({"aten.conv1d", "aten.conv2d", "aten.conv3d"}, conv);
   rules.add({"aten.conv_transpose1d", "aten.conv_transpose2d.input", "aten.conv_transpose3d.input"},
             convTransposed);
+  rules.add("aten.max_pool1d", maxPoolByIndex<1>);
+  rules.add("aten.max_pool2d", maxPoolByIndex<2>);
+  rules.add("aten.max_pool3d", maxPoolByIndex<3>);
   rules.add("aten.scaled_dot_product_attention", attention);
   rules.add("aten._scaled_dot_product_flash_attention_for_cpu", flashAttention);
   rules.add("aten.dropout", dropout);

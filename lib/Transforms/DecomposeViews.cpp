@@ -112,10 +112,6 @@ static Lowered selectScatter(Builder &b, Tensor input, Tensor source, Dim dim, V
                                           b.integer("aten.add.int", start, 1), 1});
 }
 
-static Value tensorList(Builder &b, ValueRange tensors) {
-  return b.list(tensors, b.getType<torch::ValueTensorType>(false, ArrayRef<int64_t>(), Type()));
-}
-
 static Lowered splitWithSizes(Builder &b, Tensor input, Sizes lengths, Dim dim) {
   SmallVector<Value> pieces;
   Value start = b.value(0);
@@ -126,7 +122,7 @@ static Lowered splitWithSizes(Builder &b, Tensor input, Sizes lengths, Dim dim) 
   auto total = torch::constantInt(start);
   if (total && ShapedType::isStatic(input.shape()[dim]) && *total != input.shape()[dim])
     return refuse("the pieces add up to {0}, not {1}", *total, input.shape()[dim]);
-  return tensorList(b, pieces);
+  return b.tensorList(pieces);
 }
 
 static Lowered split(Builder &b, Tensor input, int64_t length, Dim dim) {
@@ -145,7 +141,7 @@ static Lowered unbind(Builder &b, Tensor input, Dim dim) {
   SmallVector<Value> pieces;
   for (int64_t index : llvm::seq(input.shape()[dim]))
     pieces.push_back(input.slice(dim, b.value(index), b.value(1)).squeeze({dim}));
-  return tensorList(b, pieces);
+  return b.tensorList(pieces);
 }
 
 static Lowered stack(Builder &b, SmallVector<Tensor> inputs, int64_t dim) {
@@ -156,7 +152,7 @@ static Lowered stack(Builder &b, SmallVector<Tensor> inputs, int64_t dim) {
       return piece;
     pieces.push_back(piece.values.front());
   }
-  return b.instead("aten.cat", {tensorList(b, pieces), dim});
+  return b.instead("aten.cat", {b.tensorList(pieces), dim});
 }
 
 static Lowered tensorOfNumbers(Builder &b, SmallVector<Value> numbers) {

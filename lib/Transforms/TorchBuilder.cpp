@@ -58,6 +58,10 @@ Value Builder::list(ValueRange elements, Type elementType) {
 
 Value Builder::sizeList(const Sizes &sizes) { return list(sizes, getType<torch::IntType>()); }
 
+Value Builder::tensorList(ValueRange tensors) {
+  return list(tensors, getType<torch::ValueTensorType>(false, ArrayRef<int64_t>(), Type()));
+}
+
 Value Builder::call(StringRef name, Type result, ArrayRef<Operand> operands) {
   Sizes values = llvm::map_to_vector(operands, [&](const Operand &item) { return value(item); });
   Operation *created = OpBuilder::create(getLoc(), getStringAttr("torch." + name), values, result);
@@ -125,6 +129,16 @@ Tensor Builder::matmul(Tensor lhs, Tensor rhs) {
   return tensor("aten.matmul", shape, lhs.dtype(), {lhs, rhs});
 }
 
+Tensor Builder::concatenate(ArrayRef<Tensor> parts, int64_t dim) {
+  Ints shape(parts.front().shape());
+  for (Tensor part : parts.drop_front())
+    shape[dim] = ShapedType::isStatic(shape[dim]) && ShapedType::isStatic(part.shape()[dim])
+                     ? shape[dim] + part.shape()[dim]
+                     : ShapedType::kDynamic;
+  return tensor("aten.cat", shape, parts.front().dtype(),
+                {tensorList(llvm::to_vector_of<Value>(parts)), dim});
+}
+
 Value Tensor::size(int64_t dim) const { return b->integer("aten.size.int", value, dim); }
 
 Sizes Tensor::sizes() const {
@@ -171,6 +185,18 @@ Tensor Tensor::slice(int64_t dim, Value start, Value length) const {
   result[dim] = staticSize(length);
   return b->tensor("aten.slice.Tensor", result, dtype(),
                    {value, dim, start, b->integer("aten.add.int", start, length), 1});
+}
+
+Tensor Tensor::fitted(ArrayRef<Value> sizes, ArrayRef<int64_t> skipped) const {
+  Ints result(shape());
+  Sizes amounts;
+  for (int64_t index : llvm::reverse(llvm::seq(std::ssize(sizes)))) {
+    int64_t dim = rank() - std::ssize(sizes) + index, skip = skipped.empty() ? 0 : skipped[index];
+    Value end = b->integer("aten.add.int", sizes[index], skip);
+    amounts.append({b->value(-skip), b->integer("aten.sub.int", end, size(dim))});
+    result[dim] = staticSize(sizes[index]);
+  }
+  return b->tensor("aten.constant_pad_nd", result, dtype(), {value, b->sizeList(amounts), 0});
 }
 
 Tensor Tensor::indexSelect(int64_t dim, Tensor index) const {

@@ -9,6 +9,7 @@ namespace kiln::decompose {
 
 class Builder;
 class Tensor;
+struct Complex;
 
 /// A torch value, or a C++ value that becomes a constant.
 struct Operand {
@@ -53,6 +54,8 @@ public:
   Tensor expand(const Sizes &sizes) const;
   Tensor transpose(int64_t first, int64_t second) const;
   Tensor slice(int64_t dim, Value start, Value length) const;
+  /// Crops or zero-pads the last dimensions to `sizes`, after dropping `skipped` from their starts.
+  Tensor fitted(ArrayRef<Value> sizes, ArrayRef<int64_t> skipped = {}) const;
   Tensor indexSelect(int64_t dim, Tensor index) const;
   /// A vector, viewed so that it broadcasts along `dim` of a tensor of `rank`.
   Tensor along(int64_t dim, int64_t rank) const;
@@ -85,10 +88,13 @@ class Builder : public RuleBuilder {
 public:
   using RuleBuilder::RuleBuilder;
   std::string read(Value value, Tensor &out);
+  /// From a tensor or a number, with the precision of the replaced op's result if that is complex.
+  std::string read(Value value, Complex &out);
 
   Value value(const Operand &operand);
   Value list(ValueRange elements, Type elementType);
   Value sizeList(const Sizes &sizes);
+  Value tensorList(ValueRange tensors);
   /// `name` is like "aten.mul.int".
   Value integer(StringRef name, const Operand &lhs, const Operand &rhs);
   Value product(ArrayRef<Value> sizes);
@@ -105,6 +111,7 @@ public:
   /// `otherwise`, with `chosen` in the places where the condition holds.
   Tensor where(Tensor condition, const Operand &chosen, Tensor otherwise);
   Tensor matmul(Tensor lhs, Tensor rhs);
+  Tensor concatenate(ArrayRef<Tensor> parts, int64_t dim);
 };
 
 using Decompositions = Rules<Builder>;
@@ -114,6 +121,7 @@ void addReductionDecompositions(Decompositions &rules);
 void addIndexingDecompositions(Decompositions &rules);
 void addLayerDecompositions(Decompositions &rules);
 void addNormalizationDecompositions(Decompositions &rules);
+void addGradientDecompositions(Decompositions &rules);
 const Decompositions &decompositions();
 
 /// Replaces the uses of `op` with simpler ops, which it inserts before `op`.

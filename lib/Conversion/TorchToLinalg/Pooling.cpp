@@ -128,7 +128,13 @@ static Lowered averagePool1d(Builder &b, Tensor input, Ints kernel, Ints stride,
   return averagePool<1>(b, input, kernel, stride, padding, ceilMode, countPadding, std::nullopt);
 }
 
-/// Averages one dimension at a time, since the mean of a box is a mean of means.
+static Size windowSize(const Size &index, const Size &length, const Size &parts) {
+  return ceilDiv((index + 1) * length, parts) - index * length / parts;
+}
+
+/// One dimension at a time, since the mean of a box is a mean of means. The outputs that an input
+/// is in are a window of the opposite pooling, so the backward op differs only in its divisors.
+template <bool isBackward>
 static Lowered adaptiveAveragePool(Builder &b, Tensor input, Shape outputs) {
   int64_t dim = input.rank() - std::ssize(outputs);
   if (dim < 1)
@@ -143,15 +149,23 @@ static Lowered adaptiveAveragePool(Builder &b, Tensor input, Shape outputs) {
     result = b.reduce(
         b.fill(shape, b.constant(0, result.dtype())), {longest},
         [&](const Indices &at, const Indices &offset, Scalar total) {
-          Size start = at[dim] * length / parts,
-               size = ceilDiv((at[dim] + 1) * length, parts) - start;
-          Scalar element = result.extract(at.with(dim, start + min(offset[0], size - 1)));
-          Scalar share = element / b.scalar(size).to(total.dtype());
+          Size start = at[dim] * length / parts, size = windowSize(at[dim], length, parts);
+          Size read = start + min(offset[0], size - 1);
+          Size divisor = isBackward ? windowSize(read, parts, max(length, 1)) : size;
+          Scalar element = result.extract(at.with(dim, read));
+          Scalar share = element / b.scalar(divisor).to(total.dtype());
           return total + (b.scalar(offset[0]) < b.scalar(size)).select(share, share.like(0));
         });
     ++dim;
   }
   return b.convert(result, input.dtype());
+}
+
+template <int dims>
+static Lowered adaptiveAveragePoolBackward(Builder &b, Tensor grad, Tensor input) {
+  if (input.rank() <= dims || grad.rank() != input.rank())
+    return refuse("its tensors must have one rank, above {0}", dims);
+  return adaptiveAveragePool<true>(b, grad, input.shape().slice(input.rank() - dims));
 }
 
 void addPoolingRules(LinalgRules &rules) {
@@ -163,7 +177,9 @@ void addPoolingRules(LinalgRules &rules) {
   rules.add("aten.avg_pool3d", averagePool<3>);
   rules.add({"aten.adaptive_avg_pool1d", "aten.adaptive_avg_pool2d", "aten.adaptive_avg_pool3d",
              "aten._adaptive_avg_pool2d", "aten._adaptive_avg_pool3d"},
-            adaptiveAveragePool);
+            adaptiveAveragePool<false>);
+  rules.add("aten._adaptive_avg_pool2d_backward", adaptiveAveragePoolBackward<2>);
+  rules.add("aten._adaptive_avg_pool3d_backward", adaptiveAveragePoolBackward<3>);
 }
 
 } // namespace kiln::to_linalg

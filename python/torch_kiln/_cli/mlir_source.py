@@ -26,18 +26,19 @@ from ..errors import ArgumentError, FileError, KilnError
 from .inputs import Inputs
 from .sources import Options, Source, fixed_call
 
-_TENSOR = re.compile(r"!torch\.vtensor<\[([0-9?,]*)\],(\w+)>|tensor<((?:[0-9?]+x)*)(\w+)>")
+_TENSOR = re.compile(r"!torch\.vtensor<\[([0-9?,]*)\],(complex<\w+>|\w+)>|tensor<((?:[0-9?]+x)*)(\w+)>")
+_DTYPES = DTYPE_OF_ELEMENT | {"ui8": "uint8", "complex<f32>": "complex64", "complex<f64>": "complex128"}
 
 
 def _tensor_type(spelling: str) -> tuple[str, list[int | None]]:
     found = _TENSOR.fullmatch(spelling)
     element = (found[2] or found[4]).removeprefix("s") if found else ""
-    if not found or element not in (dtypes := DTYPE_OF_ELEMENT | {"ui8": "uint8"}):
+    if not found or element not in _DTYPES:
         raise ArgumentError(
             f"to be run, a function must take and return tensors of known rank, not {spelling}"
         )
     sizes = re.findall(r"[0-9]+|\?", found[1] or found[3] or "")
-    return dtypes[element], [None if size == "?" else int(size) for size in sizes]
+    return _DTYPES[element], [None if size == "?" else int(size) for size in sizes]
 
 
 def _interface(function: Any) -> Interface:

@@ -9,7 +9,6 @@ from torch._ops import OpOverload
 from .._native import lowerable_operators
 from . import (  # noqa: F401
     fourier,
-    gradients,
     histograms,
     indexing,
     layers,

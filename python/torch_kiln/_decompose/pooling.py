@@ -23,7 +23,7 @@ def _largest(values: torch.Tensor, positions: torch.Tensor, dim: int) -> tuple[t
     return best.squeeze(dim), torch.where(last_nan < 0, first, last_nan)
 
 
-def adaptive_windows(old: Any, new: Any) -> torch.Tensor:
+def _adaptive_windows(old: Any, new: Any) -> torch.Tensor:
     """A row of positions for each output. A short window repeats its last."""
     outputs = torch.arange(new)[:, None]
     first, last = outputs * old // new, ((outputs + 1) * old - 1) // new
@@ -38,7 +38,7 @@ def adaptive_windows(old: Any, new: Any) -> torch.Tensor:
 def _adaptive_max_pool(x: torch.Tensor, size: Sequence[Any]) -> tuple[torch.Tensor, ...]:
     pair = _with_positions(x, len(size))
     for dim, new in reversed(list(enumerate(size, x.dim() - len(size)))):
-        windows = [*[None] * dim, adaptive_windows(x.size(dim), new)]
+        windows = [*[None] * dim, _adaptive_windows(x.size(dim), new)]
         values, positions = (aten._unsafe_index(part, windows) for part in pair)
         pair = _largest(values, positions, dim + 1)
     layout = suggest_memory_format(x) if x.dim() == len(size) + 2 else torch.contiguous_format

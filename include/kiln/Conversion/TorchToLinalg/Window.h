@@ -5,13 +5,6 @@
 
 namespace kiln::to_linalg {
 
-/// Repeats a single value for each of `count` dimensions, and checks the values.
-inline bool expandToRank(Ints &values, size_t count, int64_t minimum) {
-  if (values.size() == 1)
-    values.resize(count, values.front());
-  return values.size() == count && llvm::all_of(values, [&](int64_t x) { return x >= minimum; });
-}
-
 /// A window that slides over the last dimensions of a padded tensor.
 struct Window {
   Indices size;
