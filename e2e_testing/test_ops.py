@@ -51,6 +51,12 @@ def test_op_compiles_for_cuda(case, target):
     assemble(compile_case(case, on("cuda", "tosa" if target == "tosa_ptx" else "linalg", "sm_80"))[1])
 
 
+@pytest.mark.parametrize("name", [name for name in CASES if name.startswith("bands_")])
+def test_bands_are_one_kernel(name):
+    _, compiled = compile_case(CASES[name], on("cpu", target="x86-64-v3"))
+    assert b"@bands_" in zlib.decompress(compiled._main_program().code.source)
+
+
 @pytest.mark.parametrize("like", ["x86-64-v4", "x86-64-v3", "aarch64"])
 @pytest.mark.parametrize(
     "name",
@@ -59,6 +65,7 @@ def test_op_compiles_for_cuda(case, target):
         "linear_large_weights",
         "bmm_dynamic",
         "block_depthwise",
+        "bands_strided",
         "winograd_side_4_ragged",
         "rows_long",
     ],

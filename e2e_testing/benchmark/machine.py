@@ -16,7 +16,7 @@ from torch_kiln._runtime.devices import instance, open_device
 from torch_kiln._runtime.hardware import thread_count
 
 # Enough independent sums to hide the latency of two pipes, within sixteen registers.
-_SUMS, _STEPS, _ITEMS_PER_THREAD = 12, 100_000, 16
+_SUMS, _STEPS, _ITEMS_PER_THREAD = 12, 100_000, 64
 _KERNEL = """
 stream.executable private @peak {{
   stream.executable.export public @peak workgroups() -> (index, index, index) {{

@@ -60,3 +60,68 @@ case(
     lambda x: torch.where(x[0] > 0, x - x.amax(-1, keepdim=True), 0).half(),
     floats(3, 2, 21),
 )
+
+
+class InvertedResidual(nn.Module):
+    """Widens, filters each channel by itself, and narrows again."""
+
+    def __init__(self, channels, wide, *window, border=1, **options):
+        super().__init__()
+        self.widen = nn.Sequential(nn.Conv2d(channels, wide, 1), nn.ReLU6(), nn.ConstantPad2d(border, 0.5))
+        self.depthwise = nn.Conv2d(wide, wide, *window, groups=wide, **options)
+        self.narrow = nn.Conv2d(wide, channels, 1)
+
+    def forward(self, x):
+        y = self.narrow(self.depthwise(self.widen(x)).relu())
+        return x + y if x.shape[2:] == y.shape[2:] else y
+
+
+module_case("bands_with_residual", lambda: InvertedResidual(8, 48, 3), floats("n", 8, 37, 23))
+module_case("bands_strided", lambda: InvertedResidual(5, 80, 3, 2, border=(0, 1, 0, 1)), floats(1, 5, 46, 30))
+module_case("bands_of_small_image", lambda: InvertedResidual(96, 112, 5, border=2), floats(1, 96, 5, 7))
+module_case(
+    "bands_dilated",
+    lambda: InvertedResidual(4, 32, (3, 2), (1, 3), border=(1, 0, 6, 3), dilation=2),
+    floats(3, 4, 19, 11),
+)
+module_case(
+    "bands_with_pooling",
+    lambda: nn.Sequential(
+        nn.Conv2d(3, 32, 5, 2), nn.MaxPool2d(3, 2, 1), nn.Conv2d(32, 7, 1), nn.ZeroPad2d(1)
+    ),
+    floats(2, 3, 61, 47),
+)
+module_case("linear_in_depth_blocks", lambda: nn.Linear(2400, 53), between(0, 0.5, "n", 21, 2400))
+
+
+class Token(nn.Module):
+    def __init__(self, position):
+        super().__init__()
+        self.position = position
+
+    def forward(self, x):
+        return x[:, self.position]
+
+
+module_case(
+    "one_token_of_layer",
+    lambda: nn.Sequential(nn.TransformerEncoderLayer(64, 4, 96, batch_first=True), Token(5)),
+    floats(3, 33, 64),
+)
+case(
+    "one_row_of_dynamic_product",
+    lambda x, w: ((x @ w).softmax(-1) * torch.arange(x.size(1))[:, None])[:, 1, 3:],
+    *(floats(1, "s", 8), between(-0.5, 0.5, 8, 130)),
+)
+case(
+    "one_row_and_others",
+    lambda x: (
+        (y := x.exp())[2],
+        y[3],
+        (z := x.sin())[:, 7],
+        z.sum(),
+        x.cumsum(0)[5],
+        x.view(90, 70).tanh()[4],
+    ),
+    between(0, 1, 70, 90),
+)

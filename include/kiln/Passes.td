@@ -97,6 +97,11 @@ def ExpandMath : Pass<"kiln-expand-math", "mlir::func::FuncOp"> {
   let dependentDialects = linalgDialects;
 }
 
+def SkipUnusedRows : Pass<"kiln-skip-unused-rows", "mlir::func::FuncOp"> {
+  let summary = "Where one position of a result is used, such as a first token, compute only that";
+  let dependentDialects = linalgDialects;
+}
+
 def FuseElementwise : Pass<"kiln-fuse-elementwise", "mlir::func::FuncOp"> {
   let summary = "Turn named linalg ops into generic ones, and fuse chains of elementwise ops";
   let dependentDialects = !listconcat(linalgDialects, ["mlir::affine::AffineDialect"]);
@@ -110,7 +115,8 @@ def GenerateCpuKernels : Pass<"kiln-generate-cpu-kernels", "mlir::ModuleOp"> {
     Option<"threads", "threads", "unsigned", "1", "The number of threads that share a kernel">
   ];
   let dependentDialects = !listconcat(linalgDialects, [
-    "kiln::iree::FlowDialect", "kiln::iree::StreamDialect", "mlir::memref::MemRefDialect",
+    "kiln::iree::CodegenDialect", "kiln::iree::FlowDialect", "kiln::iree::StreamDialect",
+    "mlir::memref::MemRefDialect",
     "mlir::vector::VectorDialect"
   ]);
 }

@@ -110,6 +110,7 @@ static void addLinalgToRun(OpPassManager &pm) {
   pm.addNestedPass<func::FuncOp>(createCSEPass());
   pm.addNestedPass<func::FuncOp>(createFoldBatchNorm());
   buildLinalgPipeline(pm);
+  pm.addNestedPass<func::FuncOp>(createSkipUnusedRows());
 }
 
 /// With MLIR's own conversions, as IREE would.

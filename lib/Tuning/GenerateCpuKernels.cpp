@@ -55,6 +55,7 @@ struct GenerateCpuKernels : impl::GenerateCpuKernelsBase<GenerateCpuKernels> {
     for (auto [place, op] : llvm::enumerate(ops))
       available[op] = place;
     KernelContext context{b, views, kernels};
+    OpenKernels open;
     for (Operation *op : ops) {
       if (!available.erase(op))
         continue;
@@ -70,7 +71,7 @@ struct GenerateCpuKernels : impl::GenerateCpuKernelsBase<GenerateCpuKernels> {
           available.erase(stage.body->getParentOp());
         replaced = nest->result;
         available.erase(replaced.getDefiningOp());
-        replacement = emitNest(context, *nest, target);
+        replacement = emitNest(context, *nest, target, open);
       } else if (auto rows = matchRows(context, cast<linalg::GenericOp>(op), available)) {
         for (const Rows::Step &step : rows->steps)
           available.erase(step.result.getDefiningOp());
@@ -80,6 +81,7 @@ struct GenerateCpuKernels : impl::GenerateCpuKernelsBase<GenerateCpuKernels> {
       if (replacement)
         replaced.replaceAllUsesWith(replacement);
     }
+    iree::eraseDeadOps(function);
   }
 
   void runOnOperation() override {

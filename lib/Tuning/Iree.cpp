@@ -2,6 +2,26 @@
 
 namespace kiln::iree {
 
+struct LocalMemoryAttr : Attribute::AttrBase<LocalMemoryAttr, Attribute, AttributeStorage> {
+  using Base::Base;
+  static constexpr StringLiteral name = "workgroup_local";
+};
+
+CodegenDialect::CodegenDialect(MLIRContext *context)
+    : OpenDialect(context, TypeID::get<CodegenDialect>()) {
+  addAttributes<LocalMemoryAttr>();
+}
+
+Attribute CodegenDialect::parseAttribute(DialectAsmParser &parser, Type type) const {
+  if (parser.getFullSymbolSpec() == LocalMemoryAttr::name)
+    return LocalMemoryAttr::get(getContext());
+  return OpenDialect::parseAttribute(parser, type);
+}
+
+void CodegenDialect::printAttribute(Attribute, DialectAsmPrinter &printer) const {
+  printer << LocalMemoryAttr::name;
+}
+
 static Operation *createOp(ImplicitLocOpBuilder &b, StringRef name, ValueRange operands = {},
                            TypeRange results = {}, ArrayRef<NamedAttribute> attributes = {},
                            bool hasBody = false) {
@@ -95,9 +115,16 @@ Value KernelBody::memory(Value tensor) {
 }
 
 Value KernelBody::scratch(int64_t count, Type element) {
-  OpBuilder first(start);
-  return memref::AllocaOp::create(
-      first, getLoc(), MemRefType::get(count, element.isInteger(1) ? storedBool : element));
+  // A worker's stack is small.
+  constexpr int64_t kMostOnStack = 1 << 11;
+  ImplicitLocOpBuilder first(getLoc(), start);
+  auto type = MemRefType::get(count, element.isInteger(1) ? storedBool : element);
+  IntegerAttr alignment = device == Device::Cpu ? getI64IntegerAttr(64) : nullptr;
+  if (device != Device::Cpu || count <= kMostOnStack)
+    return memref::AllocaOp::create(first, type, alignment);
+  MemRefType local = MemRefType::Builder(type).setMemorySpace(LocalMemoryAttr::get(context));
+  return memref::MemorySpaceCastOp::create(first, type,
+                                           memref::AllocOp::create(first, local, alignment));
 }
 
 scf::ForOp KernelBody::enterLoop(const Size &first, const Size &end) {

@@ -33,6 +33,14 @@ bool isVectorizable(linalg::GenericOp op) {
          });
 }
 
+Operation *onlyUser(Value value) {
+  auto users = llvm::make_filter_range(value.getUsers(), std::not_fn(llvm::IsaPred<tensor::DimOp>));
+  if (users.empty() || !llvm::all_equal(users) ||
+      (*users.begin())->getBlock() != value.getParentBlock())
+    return nullptr;
+  return *users.begin();
+}
+
 static bool isElementwise(linalg::GenericOp op) {
   return op.getNumReductionLoops() == 0 && isVectorizable(op) &&
          op.getIndexingMapsArray().back().isPermutation() &&
@@ -71,15 +79,6 @@ public:
   }
 
 private:
-  static Operation *onlyUser(Value value) {
-    auto users =
-        llvm::make_filter_range(value.getUsers(), std::not_fn(llvm::IsaPred<tensor::DimOp>));
-    if (users.empty() || !llvm::all_equal(users) ||
-        (*users.begin())->getBlock() != value.getParentBlock())
-      return nullptr;
-    return *users.begin();
-  }
-
   /// `loopsOf[i]` are the loops of the nest that make up loop i of `op`.
   std::optional<Stage> addStage(linalg::GenericOp op, ArrayRef<Loops> loopsOf, Value previous) {
     Stage stage{op.getBody(), {}};

@@ -1,12 +1,20 @@
 #include "Schedule.h"
 
+#include <numeric>
+
 namespace kiln {
 
 constexpr int64_t kFloatBytes = 4;
 /// Half of a small L2 cache.
 constexpr int64_t kCacheBytes = 256 << 10;
+/// Half of an L1 cache.
+constexpr int64_t kNearBytes = 16 << 10;
+/// The block of a panel in use, and the one being fetched, leave room in L2 for the rows.
+constexpr int64_t kBlockBytes = 96 << 10;
 /// Fewer multiply-adds than this do not pay for handing out a work item.
 constexpr int64_t kSmallestItem = 1 << 16;
+/// Larger ones only leave threads idle at the end of a kernel.
+constexpr int64_t kLargestItem = 1 << 22;
 constexpr int64_t kItemsPerThread = 16;
 
 /// A stand-in for a dynamic size, to choose between schedules.
@@ -14,6 +22,15 @@ constexpr int64_t kTypicalSize = 120;
 
 static int64_t estimate(const Size &size, int64_t typical = kTypicalSize) {
   return size.isStatic() ? size.staticValue() : typical;
+}
+
+bool isChannelwise(const Nest &nest) {
+  return nest.reduction && nest.inputs[streamedInput(nest)].strides[nest.vectorLoop].is(1);
+}
+
+int64_t panelsPerCacheLine(int64_t width) {
+  return width % (kCacheLineFloats / 2) == 0 ? kCacheLineFloats / std::gcd(width, kCacheLineFloats)
+                                             : 1;
 }
 
 /// Merges `outer` into `inner` if every view steps through them as through one loop.
@@ -45,16 +62,20 @@ static bool needsPacking(const Nest &nest) {
              kCacheBytes;
 }
 
-void simplifyLoops(Nest &nest, View &output) {
+void simplifyLoops(Nest &nest, View &output, bool keepsColumns) {
   SmallVector<const View *> views(llvm::make_pointer_range(nest.inputs));
   views.push_back(&output);
   Loops parallel = nest.parallelLoops();
+  if (keepsColumns)
+    llvm::erase(parallel, nest.vectorLoop);
   mergeNeighbours(nest, views, parallel);
+  if (keepsColumns)
+    parallel.push_back(nest.vectorLoop);
   nest.resultDims = {parallel};
 
   if (!nest.reduction)
     return;
-  const View &streamed = nest.inputs[nest.shared == 0 ? 1 : 0];
+  const View &streamed = nest.inputs[streamedInput(nest)];
   llvm::stable_sort(nest.reductionLoops, [&](int64_t lhs, int64_t rhs) {
     return estimate(streamed.strides[lhs], 1 << 30) > estimate(streamed.strides[rhs], 1 << 30);
   });
@@ -64,9 +85,11 @@ void simplifyLoops(Nest &nest, View &output) {
 static void chooseTile(Schedule &s, const CpuTarget &target, int64_t rows, int64_t width = 0) {
   int64_t columns = estimate(s.columns, 8 * target.lanes);
   s.lanes = std::min(target.lanes, columns);
+  // Along a line, neighbouring sums read the same vectors, which need registers too.
+  int64_t tallest = std::min<int64_t>({rows, 12, s.line ? target.registers / 2 - 1 : rows});
   double best = std::numeric_limits<double>::infinity();
   for (int64_t vectors = 1; vectors <= 8 && vectors * s.lanes <= columns; ++vectors) {
-    for (int64_t height = 1; height <= std::min<int64_t>(rows, 12); ++height) {
+    for (int64_t height = 1; height <= tallest; ++height) {
       // The sums, one row of the shared input, and one broadcast must fit the registers.
       if (height * vectors + (height > 1 ? vectors : 0) + 1 > target.registers)
         break;
@@ -91,31 +114,56 @@ static int64_t evenGroups(const Size &count, int64_t limit) {
                                 llvm::divideCeilSigned(count.staticValue(), limit));
 }
 
-static void chooseItems(Schedule &s, const Nest &nest, const CpuTarget &target) {
+static int64_t chooseDepthBlocks(const Schedule &s, const Nest &nest) {
+  if (nest.reductionLoops.size() != 1 || !s.prefetches || estimate(s.rows) < 4 * s.tileRows)
+    return 1;
+  int64_t depth = estimate(nest.iterations(nest.reductionLoops), 1);
+  int64_t fewest = llvm::divideCeilSigned(depth * s.panelWidth() * kFloatBytes, kBlockBytes);
+  for (int64_t blocks = fewest; blocks <= 2 * fewest; ++blocks)
+    if (depth % blocks == 0)
+      return blocks;
+  return 1;
+}
+
+static void chooseItems(Schedule &s, const Nest &nest, const CpuTarget &target,
+                        int64_t sharedBytes) {
   int64_t depth = estimate(nest.iterations(nest.reductionLoops));
-  int64_t panels = estimate(s.panels, 8), tiles = estimate(s.tiles, kTypicalSize / s.tileRows);
-  int64_t tileWork = s.tileRows * s.panelWidth() * (depth + 8);
+  // The rows are handed out in tiles, or in whole lines.
+  int64_t unit = s.line ? s.line : s.tileRows;
+  Size unitCount = ceilDiv(s.rows, unit);
+  int64_t panels = estimate(s.panels, 8), units = estimate(unitCount, kTypicalSize / s.tileRows);
   int64_t perItem =
-      std::max(estimate(s.batches, 8) * panels * tiles / (kItemsPerThread * target.threads),
-               kSmallestItem / tileWork + 1);
-  int64_t sharedBytes = nest.shared ? depth * panels * s.panelWidth() * kFloatBytes : 0;
+      std::max(estimate(s.batches, 8) * panels * units / (kItemsPerThread * target.threads),
+               kSmallestItem / (unit * s.panelWidth() * (depth + 8)) + 1);
+  int64_t unitsPerItem = 0;
   if (sharedBytes <= kCacheBytes) {
     // The shared input stays in the cache, so go through the rows once.
     s.panelsPerItem = evenGroups(s.panels, std::min(panels, perItem));
-    s.tilesPerItem = evenGroups(s.tiles, std::min<int64_t>(perItem / panels, 8));
+    unitsPerItem =
+        evenGroups(unitCount, std::min<int64_t>(perItem / panels, s.isTileMajor ? 64 : 8));
   } else {
     // It streams from memory, so use each panel for as many rows as possible.
     int64_t rowsInCache = std::max<int64_t>(kCacheBytes / (depth * kFloatBytes), 200);
-    s.tilesPerItem = evenGroups(s.tiles, rowsInCache / s.tileRows);
+    unitsPerItem = evenGroups(unitCount, rowsInCache / unit);
+    int64_t limit = std::min(perItem, kLargestItem / (unit * s.panelWidth() * depth));
     s.panelsPerItem =
-        evenGroups(s.panels, std::min<int64_t>(perItem / std::min(s.tilesPerItem, tiles), 16));
+        evenGroups(s.panels, std::min<int64_t>(limit / std::min(unitsPerItem, units), 16));
+    s.prefetches = s.packs && !s.isTileMajor;
   }
-  s.prefetches = s.packs && sharedBytes > kCacheBytes;
+  // A short reduction writes so often that sharing cache lines with a thread would slow it.
+  if (depth < kShortDepth)
+    s.panelsPerItem = llvm::divideCeilSigned(s.panelsPerItem, panelsPerCacheLine(s.panelWidth())) *
+                      panelsPerCacheLine(s.panelWidth());
+  s.rowsPerItem = unitsPerItem * unit;
   s.panelGroups = ceilDiv(s.panels, s.panelsPerItem);
-  s.tileGroups = ceilDiv(s.tiles, s.tilesPerItem);
+  s.rowGroups = ceilDiv(s.rows, s.rowsPerItem);
+  s.prefetchesRows = !s.isTileMajor && s.tileRows > 1 &&
+                     units * unit * panels * s.panelWidth() * kFloatBytes > 4 * kCacheBytes;
+  s.depthBlocks = chooseDepthBlocks(s, nest);
 }
 
-Schedule chooseSchedule(const Nest &nest, const CpuTarget &target) {
+Schedule chooseSchedule(const Nest &nest, const CpuTarget &target, int64_t bandRows) {
+  constexpr int64_t kLongestLine = 1024;
   Schedule s{};
   for (int64_t loop : nest.parallelLoops()) {
     bool isBatch = nest.shared && !nest.inputs[*nest.shared].strides[loop].is(0);
@@ -126,14 +174,27 @@ Schedule chooseSchedule(const Nest &nest, const CpuTarget &target) {
   s.rows = nest.iterations(s.rowLoops);
   s.columns = nest.extents[nest.vectorLoop];
   s.packs = needsPacking(nest);
+  s.depthBlocks = 1;
+  if (isChannelwise(nest) && s.rowLoops.size() > 1)
+    s.line = estimate(nest.extents[s.rowLoops.back()], 0);
+  if (s.line < 4 || s.line > kLongestLine || (bandRows && bandRows % s.line != 0))
+    s.line = 0;
+
+  int64_t width = s.line || (bandRows && isChannelwise(nest)) ? 1 : 0;
   // Weights are packed alike for any number of rows, so that a model's programs can share them.
-  bool packsWeight = s.packs && nest.sharesWeights;
-  if (packsWeight)
+  if (!width && s.packs && nest.sharesWeights) {
     chooseTile(s, target, kTypicalSize);
-  chooseTile(s, target, estimate(s.rows), packsWeight ? s.vectors : 0);
+    width = s.vectors;
+  }
+  chooseTile(s, target, s.line ? s.line : bandRows ? bandRows : estimate(s.rows), width);
   s.panels = ceilDiv(s.columns, s.panelWidth());
-  s.tiles = ceilDiv(s.rows, s.tileRows);
-  chooseItems(s, nest, target);
+  int64_t sharedBytes = nest.shared ? estimate(nest.iterations(nest.reductionLoops)) *
+                                          estimate(s.panels, 8) * s.panelWidth() * kFloatBytes
+                                    : 0;
+  // That reads and writes the rows in order. A band's are in the cache already.
+  s.isTileMajor = s.line || sharedBytes <= (bandRows ? kNearBytes : kCacheBytes / 2);
+  if (!bandRows)
+    chooseItems(s, nest, target, sharedBytes);
   return s;
 }
 

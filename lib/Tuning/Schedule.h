@@ -5,6 +5,10 @@
 
 namespace kiln {
 
+constexpr int64_t kCacheLineFloats = 16;
+/// After a longer reduction, the way in which a tile is written costs nothing to speak of.
+constexpr int64_t kShortDepth = 256;
+
 /// The parallel loops form a batch of matrices, whose columns are the vector loop.
 /// A tile is `tileRows` rows of one panel of columns.
 struct Schedule {
@@ -14,28 +18,39 @@ struct Schedule {
   int64_t tileRows, vectors, lanes;
   int64_t panelWidth() const { return vectors * lanes; }
 
-  Size panels, tiles;
-  /// A work item covers this many panels, and this many tiles of each.
-  int64_t panelsPerItem, tilesPerItem;
-  Size panelGroups, tileGroups;
-  Size items() const { return batches * tileGroups * panelGroups; }
+  /// If this is not 0, no tile reaches over a multiple of it: the innermost of the row loops.
+  int64_t line;
+
+  Size panels;
+  /// A work item covers this many panels, and this many rows of each.
+  int64_t panelsPerItem, rowsPerItem;
+  Size panelGroups, rowGroups;
+  Size items() const { return batches * rowGroups * panelGroups; }
+  /// Whether a tile's panels follow one another, instead of a panel's tiles.
+  bool isTileMajor;
+  /// The reduction is cut into this many blocks, so that a panel's block stays in the cache.
+  int64_t depthBlocks;
 
   /// Whether the shared input is first copied into panels that are contiguous.
   bool packs;
   /// Whether to fetch the next panel from memory while working on this one.
   bool prefetches;
+  /// Whether to fetch what a tile's epilogue reads and writes while it is summed.
+  bool prefetchesRows;
 };
 
+/// The input of the reduction that is not shared.
+inline int64_t streamedInput(const Nest &nest) { return nest.shared == 0 ? 1 : 0; }
+/// Whether each column reduces over its own elements, as in pooling and depthwise convolution.
+bool isChannelwise(const Nest &nest);
+/// The number of panels of `width` floats that end with a cache line, which threads must not share.
+int64_t panelsPerCacheLine(int64_t width);
+
 /// Merges the loops that run through all memory as one, and orders the reduction by stride.
-void simplifyLoops(Nest &nest, View &output);
+void simplifyLoops(Nest &nest, View &output, bool keepsColumns);
 
-Schedule chooseSchedule(const Nest &nest, const CpuTarget &target);
-
-// These build the kernels that write the nest's result to `output`, and return its buffer.
-
-Value emitTiles(const KernelContext &context, Nest nest, View output, const CpuTarget &target);
-/// Null unless the nest is a 3 x 3 convolution that Winograd's method makes quicker.
-Value emitWinograd(const KernelContext &context, const Nest &nest, const View &output,
-                   const CpuTarget &target);
+/// With `bandRows`, it is for a kernel that computes as few rows as that at a time, and makes its
+/// own work items.
+Schedule chooseSchedule(const Nest &nest, const CpuTarget &target, int64_t bandRows = 0);
 
 } // namespace kiln

@@ -3,7 +3,8 @@
 namespace kiln {
 
 Memory VectorCode::import(const View &view) {
-  return {b.memory(view.buffer.value), b.import(view.offset), b.import(view.strides)};
+  return {view.buffer.type ? b.memory(view.buffer.value) : Value(), b.import(view.offset),
+          b.import(view.strides)};
 }
 
 Value VectorCode::splat(TypedAttr element) {
@@ -84,14 +85,37 @@ void VectorCode::repeat(const Size &begin, const Size &end, function_ref<void(co
 
 Values VectorCode::nested(const Shape &bounds, const Values &carried,
                           function_ref<Values(const Shape &, const Values &)> body,
-                          const Shape &outer) {
+                          int64_t unrolled, const Shape &outer) {
   if (outer.size() == bounds.size())
     return body(outer, carried);
-  return repeat(0, bounds[outer.size()], carried, [&](const Size &index, const Values &values) {
+  auto step = [&](const Size &index, const Values &values) {
     Shape indices = outer;
     indices.push_back(index);
-    return nested(bounds, values, body, indices);
-  });
+    return nested(bounds, values, body, unrolled, indices);
+  };
+  Size steps = product(ArrayRef(bounds).drop_front(outer.size()));
+  if (!steps.isStatic() || steps.is(0) || steps.staticValue() > unrolled)
+    return repeat(0, bounds[outer.size()], carried, step);
+  Values values = carried;
+  for (int64_t index : llvm::seq(bounds[outer.size()].staticValue()))
+    values = step(index, values);
+  return values;
+}
+
+Value VectorCode::isAtMost(const Size &lhs, const Size &rhs) {
+  return arith::CmpIOp::create(b, arith::CmpIPredicate::sle, lhs.materialize(b),
+                               rhs.materialize(b));
+}
+
+void VectorCode::branch(Value condition, function_ref<void()> ifTrue,
+                        function_ref<void()> ifFalse) {
+  auto arm = [&](function_ref<void()> emit) {
+    return [&, emit](OpBuilder &, Location) {
+      emit();
+      scf::YieldOp::create(b);
+    };
+  };
+  scf::IfOp::create(b, condition, arm(ifTrue), arm(ifFalse));
 }
 
 } // namespace kiln

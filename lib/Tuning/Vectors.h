@@ -33,9 +33,13 @@ public:
   Values repeat(const Size &begin, const Size &end, const Values &carried,
                 function_ref<Values(const Size &, const Values &)> body);
   void repeat(const Size &begin, const Size &end, function_ref<void(const Size &)> body);
-  /// Runs loops inside one another. The body receives their indices.
+  /// Runs loops inside one another. The body receives their indices. The innermost loops are
+  /// unrolled as far as they have `unrolled` steps at most.
   Values nested(const Shape &bounds, const Values &carried,
-                function_ref<Values(const Shape &, const Values &)> body, const Shape &outer = {});
+                function_ref<Values(const Shape &, const Values &)> body, int64_t unrolled = 1,
+                const Shape &outer = {});
+  Value isAtMost(const Size &lhs, const Size &rhs);
+  void branch(Value condition, function_ref<void()> ifTrue, function_ref<void()> ifFalse);
 
   iree::KernelBody &b;
   const int64_t lanes;

@@ -1,8 +1,7 @@
 // A 3 x 3 convolution in fewer multiplications: the input and the filters are transformed tile by
 // tile, multiplied as matrices, and transformed back. A tile of side m takes (m + 2)² products in
 // place of 9 m².
-#include "Schedule.h"
-#include "Vectors.h"
+#include "Tiles.h"
 
 namespace kiln {
 

@@ -201,3 +201,19 @@ def test_more_checks_than_a_kernel_has_buffers(backend):
     for bad in (0, 11, 12, 39):
         with pytest.raises(torch_kiln.ExecutionError, match="index out of range"):
             compiled(x, [index + 9 * (n == bad) for n, index in enumerate(indices)])
+
+
+@pytest.mark.parametrize("kind", [torch.as_tensor, torch.Tensor.numpy], ids=["torch", "numpy"])
+def test_large_result_takes_only_unused_memory(kind, tmp_path):
+    torch_kiln.compile(lambda x: x.expand(2048, 1024) + 1, (torch.ones(1024),)).save(tmp_path / "large.kiln")
+    loaded = torch_kiln.load(tmp_path / "large.kiln")
+
+    def result(value):
+        return torch.as_tensor(loaded(kind(torch.full((1024,), value))))
+
+    row = result(1.0)[0]
+    address, later = row.data_ptr(), result(2.0)
+    assert later.data_ptr() != address and (row == 2).all() and (later == 3).all()
+    del row
+    last = result(3.0)
+    assert last.data_ptr() == address and (last == 4).all() and (later == 3).all()

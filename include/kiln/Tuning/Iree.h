@@ -7,8 +7,8 @@
 namespace kiln::iree {
 
 template <const StringLiteral &prefix> struct OpenDialect : Dialect {
-  explicit OpenDialect(MLIRContext *context)
-      : Dialect(prefix, context, TypeID::get<OpenDialect>()) {
+  explicit OpenDialect(MLIRContext *context, TypeID id = TypeID::get<OpenDialect>())
+      : Dialect(prefix, context, id) {
     allowUnknownOperations();
     allowUnknownTypes();
   }
@@ -21,12 +21,18 @@ template <const StringLiteral &prefix> struct OpenDialect : Dialect {
 
 inline constexpr StringLiteral kCodegen = "iree_codegen", kFlow = "flow", kGpu = "gpu",
                                kHal = "hal", kStream = "stream", kUtil = "util";
-using CodegenDialect = OpenDialect<kCodegen>;
 using FlowDialect = OpenDialect<kFlow>;
 using GpuDialect = OpenDialect<kGpu>;
 using HalDialect = OpenDialect<kHal>;
 using StreamDialect = OpenDialect<kStream>;
 using UtilDialect = OpenDialect<kUtil>;
+
+/// A memref's memory space cannot be an opaque attribute, so this dialect has a real one.
+struct CodegenDialect : OpenDialect<kCodegen> {
+  explicit CodegenDialect(MLIRContext *context);
+  Attribute parseAttribute(DialectAsmParser &parser, Type type) const override;
+  void printAttribute(Attribute attribute, DialectAsmPrinter &printer) const override;
+};
 
 enum class Device : uint8_t { Cpu, Cuda, Vulkan };
 
@@ -51,7 +57,7 @@ class KernelBody : public ImplicitLocOpBuilder {
 public:
   /// A flat memref over the elements of an input tensor, or of the result for null.
   Value memory(Value tensor);
-  /// Memory on the stack.
+  /// Memory that belongs to the work item.
   Value scratch(int64_t count, Type element);
   /// Bools are widened and narrowed on the way.
   Value load(Value memory, const Size &position, Type element);

@@ -106,6 +106,7 @@ class ResultTemplate:
         """The traced tensors and symbolic numbers, in order."""
         leaves, self._structure = pytree.tree_flatten(traced, is_leaf=_pytree_would_change)
         self._leaves = [self._template(leaf) for leaf in leaves]
+        self._is_one_tensor = isinstance(traced, torch.Tensor)
 
     def _slot(self, value: Any) -> _Slot:
         self.computed.append(value)
@@ -119,6 +120,9 @@ class ResultTemplate:
         return _Object(leaf, {id(value): self._slot(value) for value in _computed_within(leaf, set())})
 
     def fill(self, outputs: Sequence[torch.Tensor]) -> Any:
+        if self._is_one_tensor:
+            return outputs[0]
+
         def filled(leaf: Any) -> Any:
             if isinstance(leaf, _Object):
                 # deepcopy takes what its memo holds for an id in place of a copy.

@@ -2,6 +2,7 @@
 
 import contextlib
 import shlex
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +10,7 @@ import numpy as np
 from .._files import replacing
 from .._runtime import arrays
 from .._runtime.code import PARAMETER_SCOPE, Code, converted
+from .._runtime.devices import LOCAL_MEMORY_FLAG
 from .._runtime.formulas import evaluate
 from .._runtime.interface import DynamicSize, Interface, TensorParameter
 from .._runtime.program import Program
@@ -54,6 +56,8 @@ def write_vmfb(program: Program, path: Path) -> str:
     if not isinstance(code, Code):
         raise ArgumentError(f"the '{code.target.backend}' backend makes no .vmfb")
     command = ["iree-run-module", device_flag(code), f"--module={path}"]
+    if b"workgroup_local" in zlib.decompress(code.source):
+        command.append(LOCAL_MEMORY_FLAG)
     state_files = [path.with_suffix(f".state{number}.npy") for number in range(len(interface.state))]
     first_state = sum(isinstance(x, TensorParameter) for x in interface.parameters.values())
     state = map(arrays.as_real, program.current_state())

@@ -98,7 +98,9 @@ def _origins(code: Code) -> dict[str, _Origin]:
 
     with ir.Context() as context:
         context.allow_unregistered_dialects = True
-        module = ir.Module.parse(zlib.decompress(code.located_source).decode())
+        # A memory space cannot be an attribute of an unknown dialect.
+        source = zlib.decompress(code.located_source).decode().replace("#iree_codegen.workgroup_local", "1")
+        module = ir.Module.parse(source)
         module.operation.walk(visit)
     return origins
 

@@ -59,6 +59,10 @@ def parameter_name(number: int) -> str:
     return f"weight{number}"
 
 
+def _itemsize(element: str) -> int:
+    return arrays.numpy_dtype(DTYPE_OF_ELEMENT[element]).itemsize
+
+
 def _differs(array: Array, element: str) -> bool:
     return element in ("f32", "i32") and array.itemsize != 4
 
@@ -109,6 +113,9 @@ class Code:
             raise KilnError(f"this version of IREE's runtime cannot load the code: {error}") from None
         self._function = self._module.lookup_function(entry)
         self.convention = Convention(**json.loads(self._function.reflection["kiln.manifest"]))
+        known = self.convention
+        self._input_sizes = [(n, _itemsize(known.input_elements[n])) for n in known.inputs]
+        self._output_sizes = [(n, _itemsize(known.output_types[n][0])) for n in known.outputs]
         self._sessions: dict[int, _Session] = {}
         self._opening = threading.Lock()
 
@@ -150,6 +157,9 @@ class Code:
             calls.append((self, list(inputs), list(outputs)))
         session = self._sessions.get(ordinal) or self._open(ordinal)
         try:
+            if self._works_in_place(inputs, outputs):
+                self._run_in_place(session, inputs, outputs)
+                return
             with session.device.in_use():
                 self._run(session, inputs, outputs)
         except KilnError:
@@ -158,6 +168,44 @@ class Code:
             if assertion := re.search(r"FAILED_PRECONDITION; (.*?)(; |\n|$)", str(error)):
                 raise failed_check(assertion[1]) from None
             raise ExecutionError(f"IREE failed: {error}") from None
+
+    def _works_in_place(self, inputs: Sequence[Array], outputs: list[Array | None]) -> bool:
+        """Whether the CPU can read and write the arrays as they are."""
+        if self.target.backend != "cpu":
+            return False
+        for number, size in self._input_sizes:
+            if getattr(inputs[number], "itemsize", None) != size:
+                return False
+        for number, size in self._output_sizes:  # noqa: SIM110
+            if getattr(outputs[number], "itemsize", None) != size:
+                return False
+        return True
+
+    def _invoke(self, session: _Session, passed: Sequence[Any]) -> Any:
+        """The caller's references outlive the call, so that no thread of IREE's frees a Python object."""
+        arguments, results = iree.VmVariantList(len(passed)), iree.VmVariantList(len(self._output_sizes) + 1)
+        for reference in passed:
+            arguments.push_ref(reference)
+        with session.lock:
+            session.context.invoke(self._function, arguments, results)
+        return results
+
+    def _check(self, status: Array) -> None:
+        if number := int(status):
+            raise failed_check(self.convention.checks[number - 1])
+
+    def _run_in_place(self, session: _Session, inputs: Sequence[Array], outputs: list[Array | None]) -> None:
+        """What `_run` does for such arrays, in half the time."""
+        view, convention = session.device.view, self.convention
+        passed = [view(inputs[number]) for number in convention.inputs]
+        passed += [view(outputs[number]).get_buffer() for number in convention.outputs]
+        if not convention.checks:
+            self._invoke(session, passed)
+            return
+        status = arrays.empty((), "int32")
+        passed.append(view(status).get_buffer())
+        self._invoke(session, passed)
+        self._check(status)
 
     def _target_for(self, output: Array | None, element: str) -> Array | None:
         if isinstance(output, Resident):
@@ -173,14 +221,9 @@ class Code:
         if convention.checks:
             written.append(arrays.empty((), "int32"))
         buffers = [None if array is None else device.buffer_for(array) for array in written]
-        # These references outlive the call, so that no thread of IREE's frees a Python object.
         passed = [*read, *(buffer for buffer in buffers if buffer is not None)]
-        arguments, results = iree.VmVariantList(len(passed)), iree.VmVariantList(len(written))
-        for reference in passed:
-            arguments.push_ref(reference)
         device.await_writers(array for array in [*inputs, *written] if arrays.is_array(array))
-        with session.lock:
-            session.context.invoke(self._function, arguments, results)
+        results = self._invoke(session, passed)
 
         staying = [
             position for position, i in enumerate(convention.outputs) if isinstance(outputs[i], Resident)
@@ -194,8 +237,8 @@ class Code:
                     device.download(view.get_buffer(), array)
             elif not device.shares(array) and position not in staying:
                 device.download(buffer, array)
-        if convention.checks and (status := int(written[-1])):  # type: ignore[arg-type]
-            raise failed_check(convention.checks[status - 1])
+        if convention.checks:
+            self._check(written[-1])
         for number, array, buffer in zip(convention.outputs, written, buffers, strict=False):
             if (output := outputs[number]) is None:
                 outputs[number] = array

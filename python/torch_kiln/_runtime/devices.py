@@ -19,8 +19,10 @@ from . import arrays
 from .arrays import Array
 from .hardware import cuda_context, vulkan_gpus
 
-# Workers that spin between kernels start the next one sooner than sleeping ones.
-_SPIN_MICROSECONDS = 200
+# Workers that spin start new work sooner than sleeping ones, but keep the caller from a core meanwhile.
+_SPIN_MICROSECONDS = 30
+LOCAL_MEMORY_FLAG = "--task_worker_local_memory=393216"
+"""More than the scratch memory of any kernel. IREE's default is the size of the L2 cache."""
 _ELEMENT_TYPES = {
     name: getattr(iree.HalElementType, spelling)
     for name, spelling in {
@@ -148,7 +150,8 @@ def _calm_spinning(threads: Iterable[str]) -> None:
 
 
 def cpu_flags(threads: int) -> list[str]:
-    return [f"--task_worker_spin_us={_SPIN_MICROSECONDS}", f"--task_topology_group_count={threads}"]
+    spin = f"--task_worker_spin_us={_SPIN_MICROSECONDS}"
+    return [spin, f"--task_topology_group_count={threads}", LOCAL_MEMORY_FLAG]
 
 
 @functools.cache

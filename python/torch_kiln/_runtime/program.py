@@ -1,7 +1,8 @@
 """Compiled code with its interface, and a call of it."""
 
+from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import numpy as np
@@ -12,6 +13,7 @@ from .arrays import Array, Place
 from .hardware import Target
 from .interface import Interface, Symbols
 from .resident import Resident
+from .results import Spare
 
 
 class Runnable(Protocol):
@@ -26,6 +28,8 @@ class Program:
     code: Runnable
     residents: tuple[Resident, ...] = ()
     """If there are any, calls use them in place of the interface's state."""
+    spares: defaultdict[int, Spare] = field(default_factory=lambda: defaultdict(Spare), compare=False)
+    """By the number of an output."""
 
     def current_state(self) -> tuple[Array, ...]:
         for resident in self.residents:
@@ -72,6 +76,13 @@ class Plan:
         self._outputs = list(zip(program.interface.output_shapes(symbols), dtypes, strict=True))
         read = [*(leaves[index] for index in self._tensors), *program.interface.state]
         self._has_complex = any(map(arrays.is_complex, [*dtypes, *map(arrays.dtype_name, read)]))
+        self._makers = [
+            None if shape is None else program.spares[number].maker(shape, dtype, self._place)
+            for number, (shape, dtype) in enumerate(self._outputs)
+        ]
+        interface = program.interface
+        needs_more = interface.reads_strides or interface.state or interface.mutated or interface.takes_seed
+        self._is_plain = all(self._makers) and not (needs_more or self._has_complex)
 
     def _run_on_parts(self, inputs: Sequence[Array], outputs: list[Array | None]) -> None:
         written = list(map(_as_parts, outputs))
@@ -87,6 +98,10 @@ class Plan:
     def __call__(self, leaves: Sequence[Any]) -> Any:
         interface, place = self._interface, self._place
         inputs = [leaves[index] for index in self._tensors]
+        outputs = [make and make() for make in self._makers]
+        if self._is_plain:
+            self._code(inputs, outputs, self._ordinal)
+            return interface.results.fill(outputs)
         if interface.reads_strides and not all(map(arrays.is_laid_out_plainly, inputs)):
             raise ArgumentError(
                 "the model uses as_strided, so its arguments must be contiguous and start their storage; "
@@ -99,9 +114,6 @@ class Plan:
         if interface.takes_seed:
             inputs.append(arrays.draw_seed(place))
 
-        outputs = [
-            None if shape is None else arrays.empty(shape, dtype, place) for shape, dtype in self._outputs
-        ]
         changed = list(enumerate(interface.mutated, len(outputs) - len(interface.mutated)))
         for index, resident in enumerate(self._residents, len(self._tensors)):
             inputs[index] = resident

@@ -23,8 +23,8 @@ func.func @operands(%x: !torch.vtensor<[2,3],f32>, %n: !torch.int, %flag: !torch
   %5 = torch.aten.amax %x, %list_1_-1, %false : !torch.vtensor<[2,3],f32>, !torch.list<int>, !torch.bool -> !torch.vtensor<[2],f32>
   // expected-error @below {{'self' must have a known rank and dtype}}
   %6 = torch.aten.relu %unranked : !torch.vtensor<*,f32> -> !torch.vtensor<[2],f32>
-  // expected-error @below {{'self' has dtype complex<f32>, which is not supported}}
-  %7 = torch.aten.abs %z : !torch.vtensor<[2],complex<f32>> -> !torch.vtensor<[2],f32>
+  // expected-error @below {{this operator has no lowering for complex tensors}}
+  %7 = torch.aten.angle %z : !torch.vtensor<[2],complex<f32>> -> !torch.vtensor<[2],f32>
   // expected-error @below {{'self' must be a !torch.vtensor}}
   %8 = torch.aten.relu %mutable : !torch.tensor<[2],f32> -> !torch.vtensor<[2],f32>
   // expected-error @below {{'other' must be an int, a float or a bool}}

@@ -1,0 +1,118 @@
+// The register-tiled code of a nest.
+#pragma once
+
+#include "Schedule.h"
+#include "Vectors.h"
+
+namespace kiln {
+
+/// A nest as a kernel runs it. A view without a buffer's type is scratch memory of that kernel.
+struct TiledNest {
+  TiledNest(Nest given, View written, const CpuTarget &target, int64_t bandRows = 0);
+
+  /// Builds the kernel that packs the shared input, if the schedule has one.
+  void pack(const KernelContext &context);
+  SmallVector<iree::Buffer> buffers() const;
+  Size operations() const;
+  /// Batches, rows, columns and depth, for a kernel's name.
+  std::string sizes() const;
+
+  Nest nest;
+  View output;
+  Schedule s;
+  iree::Buffer packed;
+};
+
+/// What the packing kernel and the computing kernel share.
+class PanelCode : protected VectorCode {
+public:
+  PanelCode(iree::KernelBody &b, const TiledNest &tiled)
+      : VectorCode(b, tiled.s.lanes), nest(tiled.nest), s(tiled.s), extents(b.import(nest.extents)),
+        columns(b.import(s.columns)) {}
+
+  /// The last panel of a static size steps back over its neighbour, and so needs no mask.
+  Size firstColumn(const Size &panel) {
+    Size first = panel * s.panelWidth();
+    bool stepsBack = columns.isStatic() && !(columns % s.panelWidth()).is(0);
+    return stepsBack ? min(first, columns - s.panelWidth()) : first;
+  }
+
+protected:
+  /// The index of each of `loops` in iteration `flat` of them all.
+  Shape unflatten(const Size &flat, const Loops &loops) {
+    return b.unflatten(flat, llvm::map_to_vector(loops, [&](int64_t i) { return extents[i]; }));
+  }
+
+  static Size distance(const Memory &memory, const Loops &loops, const Shape &indices) {
+    Size total = 0;
+    for (auto [loop, index] : llvm::zip(loops, indices))
+      total = total + index * memory.strides[loop];
+    return total;
+  }
+
+  Shape reductionExtents() {
+    return llvm::map_to_vector<4>(nest.reductionLoops, [&](int64_t loop) { return extents[loop]; });
+  }
+
+  const Nest &nest;
+  const Schedule &s;
+  Shape extents;
+  Size columns;
+};
+
+struct Span {
+  Size first, end;
+};
+
+class TileCode : public PanelCode {
+public:
+  TileCode(iree::KernelBody &b, const TiledNest &tiled, const Size &batch = 0);
+
+  /// If the rows are static, the last tile steps back over earlier ones, even outside the span.
+  void run(const Span &panels, const Span &rows);
+
+  SmallVector<Memory> inputs;
+  Memory output;
+
+private:
+  struct Tile {
+    /// Which of the span's tiles it is, and how many of its rows exist.
+    Size number, count;
+    /// The index in each row loop, for a row of the tile.
+    function_ref<Shape(const Size &row)> at;
+  };
+
+  bool isPacked(int64_t input) const { return s.packs && input == nest.shared; }
+  bool hasWholeTiles() const { return s.line || s.rows.isStatic(); }
+  Size panelElements() { return product(reductionExtents()) * s.panelWidth(); }
+  Value maskOf(int64_t vector) { return mask(columns - column - vector * s.lanes); }
+
+  void eachTile(const Span &rows, function_ref<void(const Tile &)> body);
+  Value read(int64_t input, const Size &row, int64_t vector, bool masked);
+  std::pair<Loops, Shape> mergedReduction();
+  void prefetch(const Memory &memory, const Size &position, int64_t count, int locality);
+  void prefetchNextBlock(const Tile &tile, const Size &step, int64_t count);
+  void prefetchForEpilogue(const Tile &tile);
+  Values reduce(const Tile &tile, const Size &block, const Values &initial);
+  void finishRow(const Shape &at, bool masked, function_ref<Value(int64_t vector)> sum);
+  void finishFromMemory(const Tile &tile, const Size &slot);
+  void compute(const Tile &tile, const Size &block);
+
+  /// Sums of tiles. Reading them back keeps the epilogue's code short.
+  Value sums;
+  /// The first panel of the batch, the first column of the current panel, and the tiles in the
+  /// span.
+  Size batchPanel, column, tiles;
+  /// Where the next packed block starts.
+  Size upcoming;
+};
+
+// These build the kernels that write the nest's result to `output`, and return its buffer.
+
+Value emitTiles(const KernelContext &context, const Nest &nest, const View &output,
+                const CpuTarget &target);
+/// Null unless the nest is a 3 x 3 convolution that Winograd's method makes quicker.
+Value emitWinograd(const KernelContext &context, const Nest &nest, const View &output,
+                   const CpuTarget &target);
+
+} // namespace kiln

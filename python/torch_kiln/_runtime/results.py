@@ -1,0 +1,55 @@
+"""Memory for results. A large one takes that of an earlier result which nothing uses any more."""
+
+import collections
+import functools
+import math
+import sys
+import weakref
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from . import arrays
+from .arrays import Array, Place
+
+# The allocator returns blocks like this to the system, and touching new pages can take a tenth of a call.
+_LARGE_BYTES = 8 << 20
+
+
+class _Lease:
+    """The owner of a block's memory, for as long as any array or view uses it."""
+
+    def __init__(self, block: np.ndarray) -> None:
+        self.__array_interface__ = block.__array_interface__
+
+
+class Spare:
+    """The last free block of one of a program's results."""
+
+    def __init__(self) -> None:
+        self._blocks: collections.deque[np.ndarray] = collections.deque(maxlen=1)
+
+    def _leased(self, size: int) -> np.ndarray:
+        try:
+            block = self._blocks.pop()
+        except IndexError:
+            block = None
+        if block is None or not size <= len(block) <= 2 * size:
+            block = arrays.empty((size,), "uint8")
+        lease = _Lease(block[:size])
+        weakref.finalize(lease, self._blocks.append, block).atexit = False
+        return np.asarray(lease)
+
+    def maker(self, shape: Sequence[int], dtype: str, place: Place) -> Callable[[], Array]:
+        """It gives a new, dense array each time."""
+        element = arrays.numpy_dtype(dtype)
+        size = math.prod(shape) * element.itemsize
+        if place is None and size < _LARGE_BYTES:
+            return functools.partial(arrays.empty, shape, dtype)
+        if place is None:
+            return lambda: self._leased(size).view(element).reshape(shape)
+        torch = sys.modules["torch"]
+        empty = functools.partial(torch.empty, dtype=getattr(torch, dtype), device=place)
+        if size < _LARGE_BYTES or place.type != "cpu":
+            return functools.partial(empty, tuple(shape))
+        return lambda: empty(0).set_(torch.from_numpy(self._leased(size)).untyped_storage(), 0, shape)
