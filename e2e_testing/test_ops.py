@@ -68,6 +68,7 @@ def test_bands_are_one_kernel(name):
         "bands_strided",
         "winograd_side_4_ragged",
         "rows_long",
+        "attention_in_blocks",
     ],
 )
 def test_tiles_for_other_vector_registers(name, like, monkeypatch):

@@ -125,3 +125,15 @@ case(
     ),
     between(0, 1, 70, 90),
 )
+case(
+    "attention_in_blocks",
+    F.scaled_dot_product_attention,
+    floats("n", 3, 53, 16),
+    *[floats("n", 3, 41, 16)] * 2,
+)
+case(
+    "transpose_in_strips",
+    lambda x, y: (x.mT + y, x.permute(1, 2, 0).clone()),
+    floats(70, 67, 5),
+    floats(5, 67),
+)

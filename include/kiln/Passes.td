@@ -161,7 +161,8 @@ def RuntimeInterface : Pass<"kiln-runtime-interface", "mlir::ModuleOp"> {
   }];
   let options = [
     Option<"entry", "entry", "std::string", "\"forward\"", "The function; the others are removed">,
-    ListOption<"unsized", "unsized", "unsigned", "Results whose size the caller cannot know, which IREE allocates">
+    ListOption<"unsized", "unsized", "unsigned", "Results whose size the caller cannot know, which IREE allocates">,
+    Option<"workspace", "workspace", "bool", "false", "Keep large intermediate tensors in a last buffer that the caller passes">
   ];
   let dependentDialects = !listconcat(linalgDialects, [
     "kiln::iree::FlowDialect", "kiln::iree::HalDialect", "kiln::iree::UtilDialect"

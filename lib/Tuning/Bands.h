@@ -3,7 +3,7 @@
 // the core's own cache.
 #pragma once
 
-#include "kiln/Tuning/Nest.h"
+#include "kiln/Tuning/OpenKernels.h"
 
 namespace kiln {
 

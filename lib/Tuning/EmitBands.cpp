@@ -5,11 +5,7 @@ namespace kiln {
 
 /// What a float costs, in multiply-adds, when one kernel writes it and another reads it.
 constexpr double kTraffic = 24;
-/// IREE limits the buffers of one kernel.
-constexpr size_t kMostBuffers = 24;
 constexpr int64_t kItemsPerThread = 8;
-/// It fits an L2 cache, and the local memory that the runtime gives each worker.
-constexpr int64_t kMostScratchFloats = 80 << 10;
 
 namespace {
 /// The last three of a nest's parallel loops, and the loop over images.

@@ -7,6 +7,7 @@ namespace kiln {
 constexpr int64_t kColumns = 64;
 /// Floats are summed in blocks of this many, so that a long sum stays accurate.
 constexpr int64_t kBlock = 512;
+constexpr int64_t kStrip = 16;
 
 namespace {
 
@@ -20,11 +21,7 @@ public:
       written[loop] = stride;
     join();
     if (inner.empty())
-      return dispatchEach(context, "map", extentsOf(outer), inputs(), result,
-                          [&](iree::KernelBody &b, const Shape &place) {
-                            Shape at = pointAt(place);
-                            write(b, at, evaluate(b, at, initial(b, at)));
-                          });
+      return emitMap();
 
     chooseColumns();
     Shape tiles = extentsOf(outer);
@@ -37,6 +34,37 @@ public:
   }
 
 private:
+  /// If a source is read across its rows, a strip of columns goes down them while they are cached.
+  Value emitMap() {
+    Shape shape = extentsOf(outer);
+    std::optional<int64_t> strips = transposedDimension();
+    if (strips) {
+      shape.insert(shape.begin() + *strips, ceilDiv(shape.back(), kStrip));
+      shape.back() = kStrip;
+    }
+    return dispatchEach(
+        context, "map", shape, inputs(), result, [&](iree::KernelBody &b, Shape place) {
+          if (strips) {
+            place.back() =
+                place.back() + min(place[*strips] * kStrip, extents[outer.back()] - kStrip);
+            place.erase(place.begin() + *strips);
+          }
+          Shape at = pointAt(place);
+          write(b, at, evaluate(b, at, initial(b, at)));
+        });
+  }
+
+  std::optional<int64_t> transposedDimension() const {
+    if (outer.empty() || extents[outer.back()].staticValue() < 4 * kStrip)
+      return std::nullopt;
+    for (const Source &source : sources)
+      for (auto [dimension, loop] : llvm::enumerate(outer))
+        if (source.view && source.view->strides[outer.back()].staticValue() >= kStrip &&
+            source.view->strides[loop].is(1) && !extents[loop].is(1))
+          return dimension;
+    return std::nullopt;
+  }
+
   void join() {
     SmallVector<const Shape *> strides{&written};
     for (const Source &source : sources)

@@ -1,4 +1,5 @@
 // Decides how the result of a nest is stored, and which kernels compute it.
+#include "Attention.h"
 #include "Bands.h"
 #include "Tiles.h"
 
@@ -67,33 +68,31 @@ static Value fillBorder(const KernelContext &context, Value stored, const Layout
                       {stored, layout.view.buffer.type, shape}, emit);
 }
 
-static bool hasOneReader(Value value) {
-  Operation *user = onlyUser(value);
-  if (isa_and_nonnull<tensor::CastOp, tensor::ExpandShapeOp, tensor::CollapseShapeOp>(user))
-    return hasOneReader(user->getResult(0));
-  return user;
-}
-
 Value emitNest(const KernelContext &context, Nest nest, const CpuTarget &target,
                OpenKernels &open) {
   SmallVector<int64_t> order = storageOrder(nest);
   Layout layout(nest, order);
   nest.resultDims = applyPermutation(nest.resultDims, order);
-  SmallVector<StoredNest, 0> joined;
+  StoredNest own{nest, layout.view};
+  OpenKernel earlier, joined;
+  joined.nests = {own};
   if (nest.reduction)
-    joined = open.lookup(nest.inputs[streamedInput(nest)].buffer.value);
-  Value stored = emitBands(context, joined, {nest, layout.view}, target);
-  if (!stored)
-    joined.clear();
-  joined.push_back({nest, layout.view});
-  if (!stored && (stored = emitWinograd(context, nest, layout.view, target)))
-    joined.clear();
-  if (!stored)
+    earlier = open.lookup(nest.inputs[streamedInput(nest)].buffer.value);
+  Value stored;
+  if (earlier.rows)
+    stored = emitAttention(context, earlier, own, target);
+  else if (earlier.hasOneReader)
+    stored = emitBands(context, earlier.nests, own, target);
+  if (stored && !earlier.rows)
+    joined.nests.insert(joined.nests.begin(), earlier.nests.begin(), earlier.nests.end());
+  else if (stored || (stored = emitWinograd(context, nest, layout.view, target)))
+    joined.nests.clear();
+  else
     stored = emitTiles(context, nest, layout.view, target);
   if (nest.border)
     stored = fillBorder(context, stored, layout, nest.border.getConstantPaddingValue());
-  if (hasOneReader(nest.result))
-    open[stored] = joined;
+  joined.hasOneReader = hasOneReader(nest.result);
+  open[stored] = joined;
   context.views.noteShape(stored, layout.view.buffer.shape);
   return context.views.reordered(stored, order);
 }

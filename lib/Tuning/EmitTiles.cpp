@@ -60,7 +60,7 @@ TileCode::TileCode(iree::KernelBody &b, const TiledNest &tiled, const Size &batc
   for (Memory &memory : llvm::concat<Memory>(inputs, MutableArrayRef(output)))
     memory.offset = memory.offset + distance(memory, s.batchLoops, batchAt);
   if (nest.reduction)
-    sums = b.scratch((s.depthBlocks > 1 ? s.rowsPerItem : s.tileRows) * s.panelWidth(),
+    sums = b.scratch(((s.depthBlocks > 1 ? s.rowsPerItem : 0) + s.tileRows) * s.panelWidth(),
                      nest.initial.getType());
 }
 
@@ -95,7 +95,7 @@ void TileCode::eachTile(const Span &rows, function_ref<void(const Tile &)> body)
       Shape lineAt = unflatten(line, outer);
       repeat(0, tiles, [&](const Size &number) {
         Size first = min(number * s.tileRows, s.line - s.tileRows);
-        body({number, s.tileRows, [&](const Size &row) {
+        body({number, s.tileRows, s.tileRows, [&](const Size &row) {
                 Shape at = lineAt;
                 at.push_back(first + row);
                 return at;
@@ -103,15 +103,25 @@ void TileCode::eachTile(const Span &rows, function_ref<void(const Tile &)> body)
       });
     });
   }
-  repeat(0, tiles, [&](const Size &number) {
+  bool stepsBack = s.rows.isStatic();
+  Size whole = stepsBack ? tiles : (rows.end - rows.first) / s.tileRows;
+  repeat(0, whole, [&](const Size &number) {
     Size first = rows.first + number * s.tileRows;
-    if (hasWholeTiles())
+    if (stepsBack)
       first = min(first, rows.end - s.tileRows);
-    // Rows past a dynamic end repeat the last one, and are dropped when the tile is finished.
-    Size count = hasWholeTiles() ? s.tileRows : min(rows.end - first, s.tileRows);
-    body({number, count, [&](const Size &row) {
-            return unflatten(first + (hasWholeTiles() ? row : min(row, count - 1)), s.rowLoops);
-          }});
+    body({number, s.tileRows, s.tileRows,
+          [&](const Size &row) { return unflatten(first + row, s.rowLoops); }});
+  });
+  if (stepsBack || s.tileRows == 1)
+    return;
+  // What is left takes one or two lower tiles. Rows past the end repeat the last one, and are
+  // dropped when the tile is finished.
+  int64_t height = (s.tileRows + 1) / 2;
+  Size left = rows.first + whole * s.tileRows;
+  repeat(0, ceilDiv(rows.end - left, height), [&](const Size &number) {
+    Size first = left + number * height, count = min(rows.end - first, height);
+    body({whole + number, count, height,
+          [&](const Size &row) { return unflatten(first + min(row, count - 1), s.rowLoops); }});
   });
 }
 
@@ -180,7 +190,7 @@ Values TileCode::reduce(const Tile &tile, const Size &block, const Values &initi
     blockAt[0] = block * bounds[0];
   }
   SmallVector<Shape> starts(inputs.size());
-  for (int64_t row : llvm::seq(s.tileRows)) {
+  for (int64_t row : llvm::seq(tile.height)) {
     Shape at = tile.at(row);
     for (auto [start, memory] : llvm::zip(starts, inputs))
       start.push_back(memory.offset + distance(memory, s.rowLoops, at) +
@@ -256,9 +266,9 @@ void TileCode::compute(const Tile &tile, const Size &block) {
     return finishFromMemory(tile, 0);
   if (s.prefetchesRows)
     prefetchForEpilogue(tile);
-  int64_t count = s.tileRows * s.vectors;
+  int64_t count = tile.height * s.vectors;
   bool isCut = s.depthBlocks > 1;
-  Size slot = isCut ? tile.number * (count * s.lanes) : 0;
+  Size slot = isCut ? tile.number * (s.tileRows * s.panelWidth()) : 0;
   Values totals(count, splat(nest.initial));
   if (isCut)
     for (int64_t i : llvm::seq(count))
@@ -267,9 +277,9 @@ void TileCode::compute(const Tile &tile, const Size &block) {
   totals = reduce(tile, block, totals);
 
   Size depth = product(reductionExtents());
-  if (!isCut && hasWholeTiles() && columns.isStatic() && depth.staticValue() <= kShortDepth &&
+  if (!isCut && tile.count.isStatic() && columns.isStatic() && depth.staticValue() <= kShortDepth &&
       count * epilogueOperations(nest) <= kMostUnrolled) {
-    for (int64_t row : llvm::seq(s.tileRows))
+    for (int64_t row : llvm::seq(tile.height))
       finishRow(tile.at(row), false,
                 [&](int64_t vector) { return totals[row * s.vectors + vector]; });
     return;

@@ -1,5 +1,5 @@
 #include "kiln/Passes.h"
-#include "kiln/Tuning/Rows.h"
+#include "kiln/Tuning/OpenKernels.h"
 
 namespace kiln {
 #define GEN_PASS_DEF_GENERATECPUKERNELS
@@ -76,7 +76,7 @@ struct GenerateCpuKernels : impl::GenerateCpuKernelsBase<GenerateCpuKernels> {
         for (const Rows::Step &step : rows->steps)
           available.erase(step.result.getDefiningOp());
         replaced = rows->steps.back().result;
-        replacement = emitRows(context, *rows, target);
+        replacement = emitRows(context, *rows, target, open);
       }
       if (replacement)
         replaced.replaceAllUsesWith(replacement);

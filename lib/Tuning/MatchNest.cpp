@@ -41,6 +41,13 @@ Operation *onlyUser(Value value) {
   return *users.begin();
 }
 
+bool hasOneReader(Value value) {
+  Operation *user = onlyUser(value);
+  if (isa_and_nonnull<tensor::CastOp, tensor::ExpandShapeOp, tensor::CollapseShapeOp>(user))
+    return hasOneReader(user->getResult(0));
+  return user;
+}
+
 static bool isElementwise(linalg::GenericOp op) {
   return op.getNumReductionLoops() == 0 && isVectorizable(op) &&
          op.getIndexingMapsArray().back().isPermutation() &&

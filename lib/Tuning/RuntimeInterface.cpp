@@ -90,6 +90,23 @@ static bool isSerial(func::FuncOp function) {
               .wasInterrupted();
 }
 
+/// IREE pools 64 MB for intermediate tensors, and takes new pages for more at each call. It can
+/// use the caller's memory instead, if the sizes of the arguments tell how much it needs.
+static bool takesWorkspace(func::FuncOp function) {
+  constexpr int64_t kPooledBytes = 32 << 20;
+  int64_t bytes = 0;
+  for (Operation &op : function.front()) {
+    if (isa<tensor::ExtractOp, RegionBranchOpInterface>(op))
+      return false;
+    if (!iree::isDispatch(&op) || llvm::all_of(op.getUsers(), llvm::IsaPred<func::ReturnOp>))
+      continue;
+    auto type = cast<RankedTensorType>(op.getResult(0).getType());
+    bytes += type.hasStaticShape() ? type.getNumElements() * type.getElementTypeBitWidth() / 8
+                                   : kPooledBytes;
+  }
+  return bytes >= kPooledBytes;
+}
+
 static llvm::json::Array numbersOfKept(const BitVector &dropped) {
   llvm::json::Array numbers;
   for (unsigned index : llvm::seq(dropped.size()))
@@ -124,7 +141,8 @@ static void convertArguments(func::FuncOp function, llvm::json::Object &manifest
   manifest["input_elements"] = std::move(elements);
 }
 
-static void applyConvention(func::FuncOp function, ArrayRef<unsigned> unsized) {
+static void applyConvention(func::FuncOp function, ArrayRef<unsigned> unsized,
+                            bool allowsWorkspace) {
   Block &body = function.front();
   Operation *results = body.getTerminator();
   Builder b(function);
@@ -151,12 +169,15 @@ static void applyConvention(func::FuncOp function, ArrayRef<unsigned> unsized) {
   convertArguments(function, manifest);
 
   SmallVector<DictionaryAttr> attributes(body.getNumArguments(), b.getDictionaryAttr({}));
-  for (unsigned index : llvm::seq(results->getNumOperands())) {
-    if (!hasBuffer[index])
-      continue;
+  auto addBuffer = [&](StringRef role, Attribute value) {
     body.addArgument(OpaqueType::get(b.getStringAttr(iree::kHal), "buffer"), function.getLoc());
-    attributes.push_back(b.getDictionaryAttr({{"iree.abi.output", b.getIndexAttr(index)}}));
-  }
+    attributes.push_back(b.getDictionaryAttr({{role, value}}));
+  };
+  for (unsigned index : llvm::seq(results->getNumOperands()))
+    if (hasBuffer[index])
+      addBuffer("iree.abi.output", b.getIndexAttr(index));
+  if (allowsWorkspace && unsized.empty() && takesWorkspace(function))
+    addBuffer("iree.abi.transients", b.getUnitAttr());
   function.setType(b.getFunctionType(body.getArgumentTypes(), results->getOperandTypes()));
   function.setAllArgAttrs(attributes);
   function.removeResAttrsAttr();
@@ -191,7 +212,7 @@ struct RuntimeInterface : impl::RuntimeInterfaceBase<RuntimeInterface> {
           << entry << " of one block that takes and returns ranked tensors";
       return signalPassFailure();
     }
-    applyConvention(function, unsized);
+    applyConvention(function, unsized, workspace);
     keepOnly(getOperation(), function);
   }
 };

@@ -82,11 +82,12 @@ void simplifyLoops(Nest &nest, View &output, bool keepsColumns) {
 }
 
 /// `width` fixes the number of vectors, unless it is 0.
-static void chooseTile(Schedule &s, const CpuTarget &target, int64_t rows, int64_t width = 0) {
+static void chooseTile(Schedule &s, const CpuTarget &target, int64_t rows, int64_t tallest,
+                       int64_t width = 0) {
   int64_t columns = estimate(s.columns, 8 * target.lanes);
   s.lanes = std::min(target.lanes, columns);
   // Along a line, neighbouring sums read the same vectors, which need registers too.
-  int64_t tallest = std::min<int64_t>({rows, 12, s.line ? target.registers / 2 - 1 : rows});
+  tallest = std::min<int64_t>({rows, tallest, s.line ? target.registers / 2 - 1 : rows});
   double best = std::numeric_limits<double>::infinity();
   for (int64_t vectors = 1; vectors <= 8 && vectors * s.lanes <= columns; ++vectors) {
     for (int64_t height = 1; height <= tallest; ++height) {
@@ -183,10 +184,17 @@ Schedule chooseSchedule(const Nest &nest, const CpuTarget &target, int64_t bandR
   int64_t width = s.line || (bandRows && isChannelwise(nest)) ? 1 : 0;
   // Weights are packed alike for any number of rows, so that a model's programs can share them.
   if (!width && s.packs && nest.sharesWeights) {
-    chooseTile(s, target, kTypicalSize);
+    chooseTile(s, target, kTypicalSize, kTallestTile);
     width = s.vectors;
   }
-  chooseTile(s, target, s.line ? s.line : bandRows ? bandRows : estimate(s.rows), width);
+  // Rows at an unknown distance each take an address register.
+  bool isSpread = nest.reduction && !s.rowLoops.empty() &&
+                  !nest.inputs[streamedInput(nest)].strides[s.rowLoops.back()].isStatic();
+  chooseTile(s, target,
+             s.line     ? s.line
+             : bandRows ? bandRows
+                        : estimate(s.rows),
+             isSpread ? 8 : kTallestTile, width);
   s.panels = ceilDiv(s.columns, s.panelWidth());
   int64_t sharedBytes = nest.shared ? estimate(nest.iterations(nest.reductionLoops)) *
                                           estimate(s.panels, 8) * s.panelWidth() * kFloatBytes

@@ -8,6 +8,11 @@ namespace kiln {
 constexpr int64_t kCacheLineFloats = 16;
 /// After a longer reduction, the way in which a tile is written costs nothing to speak of.
 constexpr int64_t kShortDepth = 256;
+constexpr int64_t kTallestTile = 12;
+/// IREE limits the buffers of one kernel.
+constexpr size_t kMostBuffers = 24;
+/// It fits an L2 cache, and the local memory that the runtime gives each worker.
+constexpr int64_t kMostScratchFloats = 80 << 10;
 
 /// The parallel loops form a batch of matrices, whose columns are the vector loop.
 /// A tile is `tileRows` rows of one panel of columns.

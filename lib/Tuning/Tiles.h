@@ -60,10 +60,6 @@ protected:
   Size columns;
 };
 
-struct Span {
-  Size first, end;
-};
-
 class TileCode : public PanelCode {
 public:
   TileCode(iree::KernelBody &b, const TiledNest &tiled, const Size &batch = 0);
@@ -78,12 +74,12 @@ private:
   struct Tile {
     /// Which of the span's tiles it is, and how many of its rows exist.
     Size number, count;
+    int64_t height;
     /// The index in each row loop, for a row of the tile.
     function_ref<Shape(const Size &row)> at;
   };
 
   bool isPacked(int64_t input) const { return s.packs && input == nest.shared; }
-  bool hasWholeTiles() const { return s.line || s.rows.isStatic(); }
   Size panelElements() { return product(reductionExtents()) * s.panelWidth(); }
   Value maskOf(int64_t vector) { return mask(columns - column - vector * s.lanes); }
 

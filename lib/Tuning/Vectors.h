@@ -14,6 +14,10 @@ struct Memory {
   Shape strides;
 };
 
+struct Span {
+  Size first, end;
+};
+
 class VectorCode {
 public:
   VectorCode(iree::KernelBody &b, int64_t lanes) : b(b), lanes(lanes) {}

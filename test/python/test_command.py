@@ -15,6 +15,7 @@ import pytest
 import torch
 from click.testing import CliRunner
 
+import torch_kiln
 from e2e_testing.framework import assert_matches
 from torch_kiln._cli import main
 
@@ -25,6 +26,10 @@ import torch
 def linear():
     torch.manual_seed(0)
     return torch.nn.Linear(4, 3).requires_grad_(False), (torch.ones(2, 4),)
+
+def two_layers():
+    model = torch.nn.Sequential(linear()[0], torch.nn.Softmax(1))
+    return torch.export.export(model, (torch.ones(2, 4),), dynamic_shapes=({0: torch.export.Dim("rows")},))
 
 def product():
     weight = torch.ones(64, 32)
@@ -168,6 +173,17 @@ def test_a_vmfb_runs_with_the_printed_command(extracted):
     subprocess.run([SCRIPTS / tool, *flags, *outputs], check=True)
     assert np.load("result.npy").tolist() == [[8, 10, 2, 4, 4, 6], [4, 6, 6, 8, 6, 8]]
     assert (np.load("total.npy").tolist(), np.load("status.npy")) == ([2, 3], 0)
+
+
+def test_iree_tools_run_a_program_that_has_a_workspace():
+    kiln("compile kiln_models:two_layers -o a.kiln")
+    loaded = torch_kiln.load("a.kiln")
+    assert loaded._main_program().code.takes_workspace
+    np.save("input.npy", X.numpy())
+    tool, *flags = shlex.split(kiln("compile a.kiln -o a.vmfb").stdout)
+    subprocess.run([SCRIPTS / tool, *flags, "--output=@result.npy"], check=True)
+    assert_matches(torch.from_numpy(np.load("result.npy")), loaded(X))
+    assert len(json.loads(kiln("bench a.kiln input.npy --profile --json").stdout)) > 1
 
 
 def test_bench():

@@ -61,17 +61,7 @@ std::optional<Nest> matchNest(ImplicitLocOpBuilder &b, Views &views, linalg::Gen
 
 /// The one op that reads the elements of `value`, in its own block, or null.
 Operation *onlyUser(Value value);
-
-struct StoredNest {
-  Nest nest;
-  View output;
-};
-
-/// The nests that one kernel runs, by the buffer that it writes, if just one op reads that.
-using OpenKernels = DenseMap<Value, SmallVector<StoredNest, 0>>;
-
-/// Builds the kernels that compute `nest.result`, and returns their replacement for it. They may
-/// take over the work of one of `open`, which is then left unused.
-Value emitNest(const KernelContext &context, Nest nest, const CpuTarget &target, OpenKernels &open);
+/// Whether just one op reads it, perhaps through reshapes.
+bool hasOneReader(Value value);
 
 } // namespace kiln

@@ -39,7 +39,4 @@ using Places = DenseMap<Operation *, size_t>;
 std::optional<Rows> matchRows(const KernelContext &context, linalg::GenericOp op,
                               const Places &available);
 
-/// Builds the kernel, and returns its replacement for the last step's result.
-Value emitRows(const KernelContext &context, const Rows &rows, const CpuTarget &target);
-
 } // namespace kiln

@@ -21,12 +21,32 @@ from .targets import Toolchain, target_needed, toolchain_for
 
 def _code(lowered: str, entry: str, toolchain: Toolchain, unsized: Sequence[int] = ()) -> Code:
     options = f"entry={entry}" + (f" unsized={','.join(map(str, unsized))}" if unsized else "")
+    if entry == "forward" and toolchain.target.backend == "cpu":
+        options += " workspace"
     source = kept(f"{entry}.mlir", run_pipeline(lowered, f"kiln-runtime-interface{{{options}}}"))
     bare = run_pipeline(source, locations=False)
     binary = compile_module(source, bare, toolchain.flags, entry)
     code = Code(target_needed(toolchain.target, binary), binary, zlib.compress(bare.encode(), 1), entry)
     code.located_source = zlib.compress(source.encode(), 1)
     return code
+
+
+def binary_without_workspace(code: Code) -> bytes:
+    """For callers other than our runtime."""
+    if not code.takes_workspace:
+        return bytes(code.binary)
+    from iree.compiler import ir
+
+    with ir.Context():
+        module = ir.Module.parse(zlib.decompress(code.source).decode())
+        (function,) = (op for op in module.body if op.operation.name == "func.func")
+        *inputs, _ = function.type.inputs
+        function.entry_block.erase_argument(len(inputs))
+        attributes = function.attributes
+        attributes["function_type"] = ir.TypeAttr.get(ir.FunctionType.get(inputs, function.type.results))
+        attributes["arg_attrs"] = ir.ArrayAttr.get(list(attributes["arg_attrs"])[:-1])
+        source = module.operation.get_asm(print_generic_op_form=True)
+    return compile_module(source, source, toolchain_for("cpu", code.target.name).flags, "forward")
 
 
 def prepared_weights(lowered: str, weights: Mapping[int, Array]) -> dict[int, np.ndarray]:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from .._backend.build import binary_without_workspace
 from .._files import replacing
 from .._runtime import arrays
 from .._runtime.code import PARAMETER_SCOPE, Code, converted
@@ -63,7 +64,7 @@ def write_vmfb(program: Program, path: Path) -> str:
     state = map(arrays.as_real, program.current_state())
     # No file is replaced until all are written.
     with contextlib.ExitStack() as files:
-        files.enter_context(replacing(path)).write_bytes(code.binary)
+        files.enter_context(replacing(path)).write_bytes(binary_without_workspace(code))
         for number, (array, name) in enumerate(zip(state, state_files, strict=True), first_state):
             with open(files.enter_context(replacing(name)), "wb") as file:
                 np.save(file, arrays.as_numpy(converted(array, code.convention.input_elements[number])))

@@ -54,6 +54,8 @@ def _input_flags(call: Call, folder: Path) -> Iterator[str]:
         if output is not None:
             yield f"--input=&{max((output.parts if isinstance(output, Resident) else output).nbytes, 4)}xi8"
     yield from ["--input=&i32"] * bool(convention.checks)
+    if code.takes_workspace:
+        yield f"--input=&{code.workspace_bytes()}xi8"
 
 
 def _events(call: Call, runs: int) -> list[dict[str, Any]]:

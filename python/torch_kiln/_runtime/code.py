@@ -18,6 +18,7 @@ from .arrays import DTYPE_OF_ELEMENT, Array
 from .devices import Device, instance, open_device
 from .hardware import Target, require_support, thread_count
 from .resident import Resident
+from .workspace import Workspace, argument_list
 
 PARAMETER_SCOPE = "model"
 
@@ -97,6 +98,7 @@ class _Session:
     context: Any
     lock: threading.Lock
     """A context runs one call at a time."""
+    workspace: Workspace | None
 
 
 class Code:
@@ -112,6 +114,8 @@ class Code:
         except (RuntimeError, ValueError) as error:
             raise KilnError(f"this version of IREE's runtime cannot load the code: {error}") from None
         self._function = self._module.lookup_function(entry)
+        self._workspace_size = self._module.lookup_function(f"{entry}_transients_size")
+        self.takes_workspace = self._workspace_size is not None
         self.convention = Convention(**json.loads(self._function.reflection["kiln.manifest"]))
         known = self.convention
         self._input_sizes = [(n, _itemsize(known.input_elements[n])) for n in known.inputs]
@@ -147,7 +151,12 @@ class Code:
                 raise DeviceError(
                     f"the {self.target.backend} device cannot load the model: {error}"
                 ) from None
-            return self._sessions.setdefault(ordinal, _Session(device, context, threading.Lock()))
+            workspace = Workspace(device, context, self._workspace_size) if self.takes_workspace else None
+            return self._sessions.setdefault(ordinal, _Session(device, context, threading.Lock(), workspace))
+
+    def workspace_bytes(self) -> int:
+        """Enough for all calls so far."""
+        return max((x.workspace.size for x in self._sessions.values() if x.workspace), default=0)
 
     def __call__(self, inputs: Sequence[Array], outputs: list[Array | None], ordinal: int = 0) -> None:
         """Fills the outputs, which are new and dense, or Resident. One that is None becomes a NumPy array."""
@@ -183,11 +192,11 @@ class Code:
 
     def _invoke(self, session: _Session, passed: Sequence[Any]) -> Any:
         """The caller's references outlive the call, so that no thread of IREE's frees a Python object."""
-        arguments, results = iree.VmVariantList(len(passed)), iree.VmVariantList(len(self._output_sizes) + 1)
-        for reference in passed:
-            arguments.push_ref(reference)
+        results = iree.VmVariantList(len(self._output_sizes) + 1)
         with session.lock:
-            session.context.invoke(self._function, arguments, results)
+            if session.workspace:
+                passed = [*passed, session.workspace.buffer_for(passed)]
+            session.context.invoke(self._function, argument_list(passed), results)
         return results
 
     def _check(self, status: Array) -> None:
