@@ -46,7 +46,7 @@ _MOST_REFUSALS = 3
 TOLERANCES = CASE_TOLERANCES | {torch.float32: (1e-4, 1e-4), torch.float64: (1e-10, 1e-10)}
 
 
-class _Calls(torch.nn.Module):
+class Calls(torch.nn.Module):
     """Calls the op once for each sample. All tensors of the samples are its arguments."""
 
     def __init__(self, op: Any, samples: Sequence[Any]) -> None:
@@ -57,8 +57,11 @@ class _Calls(torch.nn.Module):
             [(x.input, x.args, x.kwargs) for x in samples], lambda x: isinstance(x, torch.Size)
         )
 
+    def given(self) -> list[torch.Tensor]:
+        return [x for x in self._leaves if isinstance(x, torch.Tensor)]
+
     def tensors(self) -> tuple[torch.Tensor, ...]:
-        return tuple(copy.deepcopy(x.detach()) for x in self._leaves if isinstance(x, torch.Tensor))
+        return tuple(copy.deepcopy(x.detach()) for x in self.given())
 
     def forward(self, *tensors: torch.Tensor) -> list[Any]:
         return self._results(self._tested, tensors)
@@ -73,7 +76,7 @@ class _Calls(torch.nn.Module):
         return [f(first, *args, **kwargs) for f, (first, args, kwargs) in zip(functions, calls, strict=True)]
 
 
-def _assert_close(actual: Any, expected: Any) -> None:
+def assert_close(actual: Any, expected: Any) -> None:
     assert len(pytree.tree_leaves(actual)) == len(pytree.tree_leaves(expected))
     for got, wanted in zip(pytree.tree_leaves(actual), pytree.tree_leaves(expected), strict=True):
         if not isinstance(wanted, torch.Tensor):
@@ -86,16 +89,16 @@ def _assert_close(actual: Any, expected: Any) -> None:
         torch.testing.assert_close(got, wanted, rtol=rtol, atol=atol * scale, equal_nan=True)
 
 
-def _compare(calls: _Calls, target: str) -> None:
+def _compare(calls: Calls, target: str) -> None:
     inputs, eager_inputs = calls.tensors(), calls.tensors()
     actual = TARGETS[target](calls, calls.tensors(), None)(*inputs)
     for got, eager, exact in zip(actual, calls(*eager_inputs), calls.exact(*calls.tensors()), strict=True):
-        if exact is None or not _succeeds(_assert_close, got, exact):
-            _assert_close(got, eager)
-    _assert_close(inputs, eager_inputs)
+        if exact is None or not succeeds(assert_close, got, exact):
+            assert_close(got, eager)
+    assert_close(inputs, eager_inputs)
 
 
-def _succeeds(action: Callable[..., Any], *args: Any) -> bool:
+def succeeds(action: Callable[..., Any], *args: Any) -> bool:
     with contextlib.suppress(Exception):
         action(*args)
         return True
@@ -103,13 +106,13 @@ def _succeeds(action: Callable[..., Any], *args: Any) -> bool:
 
 
 def _runs_in_eager(op: Any, sample: Any) -> bool:
-    calls = _Calls(op, [sample])
-    return _succeeds(lambda: calls(*calls.tensors()))
+    calls = Calls(op, [sample])
+    return succeeds(lambda: calls(*calls.tensors()))
 
 
 def _exports(op: Any, sample: Any) -> bool:
-    calls = _Calls(op, [sample])
-    return _succeeds(lambda: torch.export.export(calls, calls.tensors()))
+    calls = Calls(op, [sample])
+    return succeeds(lambda: torch.export.export(calls, calls.tensors()))
 
 
 def _spread(items: Sequence[Any], limit: int | None, seed: int) -> list[Any]:
@@ -124,11 +127,11 @@ def _has_dropout(op: Any, sample: Any) -> bool:
     return bool(sample.kwargs.get("dropout_p"))
 
 
-def _samples(op: Any, dtype: str, limit: int | None) -> list[Any]:
+def samples_of(op: Any, dtype: str, limit: int | None, requires_grad: bool = False) -> list[Any]:
     if DTYPES[dtype] not in op.supported_dtypes("cpu"):
         return []
     torch.manual_seed(seed := zlib.crc32(f"{op.full_name} {dtype}".encode()))
-    given = [x for x in op.sample_inputs("cpu", DTYPES[dtype]) if not _has_dropout(op, x)]
+    given = [x for x in op.sample_inputs("cpu", DTYPES[dtype], requires_grad) if not _has_dropout(op, x)]
     drawn = _spread(given, limit, seed)
     return [x for x in drawn if _runs_in_eager(op, x)]
 
@@ -137,11 +140,11 @@ def _on(sample: Any, outcome: Outcome) -> Outcome:
     return Outcome(outcome.status, f"{outcome.reason} [{sample.summary()[:300]}]")
 
 
-class _Verdicts:
+class Verdicts:
     """The worst outcome of each dtype so far."""
 
-    def __init__(self, op: Any, target: str) -> None:
-        self._op, self._target = op, target
+    def __init__(self, op: Any, target: str, compare: Callable[[Calls, str], None] = _compare) -> None:
+        self._op, self._target, self._compare = op, target, compare
         self.outcomes: dict[str, Outcome] = {}
         self._refusals = collections.Counter[str]()
 
@@ -153,8 +156,8 @@ class _Verdicts:
         """Halves a batch that fails, to find its samples that do."""
         if not (batch := [entry for entry in batch if self._is_open(entry[0])]):
             return
-        calls = _Calls(self._op, [sample for _, sample in batch])
-        outcome = outcome_of(lambda: _compare(calls, self._target))
+        calls = Calls(self._op, [sample for _, sample in batch])
+        outcome = outcome_of(lambda: self._compare(calls, self._target))
         dtype, sample = batch[0]
         if outcome.status == "pass":
             self.outcomes = {dtype: outcome for dtype, _ in batch} | self.outcomes
@@ -174,7 +177,7 @@ class _Verdicts:
                 self.outcomes[dtype] = outcome
 
 
-def _assert_raises(calls: _Calls, target: str) -> None:
+def _assert_raises(calls: Calls, target: str) -> None:
     with contextlib.suppress(torch_kiln.ExecutionError):
         TARGETS[target](calls, calls.tensors(), None)(*calls.tensors())
         raise AssertionError("it runs, but eager raises")
@@ -186,7 +189,7 @@ def _check_invalid(op: Any, target: str) -> dict[str, Outcome]:
     given = op.error_inputs("cpu") if op.error_inputs_func else []
     samples = [x.sample_input for x in given if not _runs_in_eager(op, x.sample_input)]
     for sample in samples:
-        outcome = outcome_of(functools.partial(_assert_raises, _Calls(op, [sample]), target))
+        outcome = outcome_of(functools.partial(_assert_raises, Calls(op, [sample]), target))
         if outcome.status in ("wrong", "crash"):
             return {INVALID: _on(sample, outcome)}
     return {INVALID: Outcome("pass")} if samples else {}
@@ -198,9 +201,9 @@ def check(name: str, target: str, limits: Mapping[str, int | None]) -> dict[str,
     A dtype is left out if eager lacks it, or if all its samples are refused and beyond torch.export too.
     """
     op = OPS[name]
-    verdicts = _Verdicts(op, target)
+    verdicts = Verdicts(op, target)
     with quietly():
-        samples = [(x, sample) for x in DTYPES if x in limits for sample in _samples(op, x, limits[x])]
+        samples = [(x, sample) for x in DTYPES if x in limits for sample in samples_of(op, x, limits[x])]
         # TOSA refuses these, which would halve every batch.
         apart = ("f64", "c128") if target in TOSA else ()
         for _, group in itertools.groupby(samples, lambda entry: entry[0] in apart):

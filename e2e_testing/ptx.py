@@ -6,6 +6,7 @@ import subprocess
 import tempfile
 
 from torch_kiln import Executable
+from torch_kiln._runtime.code import Code
 
 # CUDA 13 no longer assembles for older GPUs, and PTX is valid for every later one.
 _OLDEST_ASSEMBLED = 75
@@ -13,12 +14,12 @@ _OLDEST_ASSEMBLED = 75
 _MOST_BUFFERS = 16
 
 
-def ptx_of(compiled: Executable) -> list[str]:
-    binary = bytes(compiled._main_program().code.binary)
+def ptx_of(compiled: Executable | Code) -> list[str]:
+    binary = bytes((compiled if isinstance(compiled, Code) else compiled._main_program().code).binary)
     return [text.decode() for text in re.findall(rb"\.version \d+\.\d+\s+\.target sm_[^\0]*", binary)]
 
 
-def assemble(compiled: Executable) -> str:
+def assemble(compiled: Executable | Code) -> str:
     """Returns the PTX, which must pass ptxas if that is installed."""
     modules = ptx_of(compiled)
     for parameters in re.findall(r"\.entry \w+\(([^)]*)\)", "".join(modules)):

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from . import architectures, opinfo, pretrained
+from . import architectures, opinfo, opinfo_gradients, pretrained
 from .record import ROUTES, Outcomes, Record
 
 ROOT = Path(__file__).parents[1]
@@ -24,6 +24,12 @@ class Suite:
 
 SUITES = {
     "ops": Suite(opinfo.OPS, opinfo.check, Record(ROOT / "python/torch_kiln/_cli/op_support.csv")),
+    "gradients": Suite(
+        list(filter(opinfo_gradients.is_differentiable, opinfo.OPS)),
+        lambda name, target, _: opinfo_gradients.check(name, target),
+        Record(ROOT / "e2e_testing/records/gradients.csv"),
+        ["linalg"],
+    ),
     "architectures": Suite(
         architectures.ARCHITECTURES,
         lambda name, target, _: {"f32": architectures.check(name, target)},

@@ -29,6 +29,9 @@ relative to each value or to the median one, within {tolerances}.
 
 {exceptions}
 
+Gradients go through `torch.compile` with no fallback, on up to four float32 samples of each differentiable
+operator, with the same tolerance. They may match eager's in float32 or in float64.
+
 The architectures are from transformers, in small configurations with random weights. Each output of a model
 must be within 1e-4 of its largest value.
 """
@@ -84,9 +87,10 @@ def _models(entries: Entries) -> str:
 
 
 def text() -> str:
-    ops, architectures, pretrained = (suite.record.read() for suite in SUITES.values())
+    ops, gradients, architectures, pretrained = (suite.record.read() for suite in SUITES.values())
     totals = [
         *([f"Operators, {x}", *(_share(ops, route, x) for route in ROUTES)] for x in [*DTYPES, INVALID]),
+        ["Gradients of operators, f32", *(_share(gradients, route, "f32") for route in ROUTES)],
         ["Architectures", *(_share(architectures, route, "f32") for route in ROUTES)],
         ["Pretrained models", *(_share(pretrained, route, "f32") for route in ROUTES)],
     ]
@@ -103,6 +107,8 @@ def text() -> str:
             _models(architectures),
             "## Operators that fail in float32\n",
             table(["Operators", "Through", "Outcome"], _failures(ops)),
+            "## Gradients that fail\n",
+            table(["Operators", "Through", "Outcome"], _failures(gradients)),
             "## Every operator\n",
             table(["Operator", "Dtypes", "linalg", "TOSA"], _operators(ops)),
         ]

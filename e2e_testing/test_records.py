@@ -13,12 +13,13 @@ from .record import ROUTES
 from .suites import DEPTH, SUITES
 
 # Without --exhaustive, one entry in so many runs.
-SAMPLED = {"ops": 48, "architectures": 12, "pretrained": 1000}
+SAMPLED = {"ops": 48, "gradients": 48, "architectures": 12, "pretrained": 1000}
 RECORDS = {title: suite.record.read() for title, suite in SUITES.items()}
 # The least share that passes in float32.
 GOALS = {
     **{("ops", "linalg"): 0.9, ("ops", "tosa"): 0.75, ("pretrained", "linalg"): 1},
     **{("architectures", "linalg"): 0.95, ("architectures", "tosa"): 0.85},
+    ("gradients", "linalg"): 0.9,
 }
 
 

@@ -11,7 +11,7 @@ import torch
 import transformers
 
 from ..workloads import WORKLOADS
-from . import figures, machine, races, report
+from . import figures, machine, races, report, training
 from .engines import ENGINES, OURS, Subject
 from .timing import CALLS_PER_TURN
 
@@ -23,6 +23,7 @@ SECTIONS = {
         x.__name__: x
         for x in (figures.matmuls, figures.decoding, figures.overhead, figures.memory, figures.scaling)
     },
+    "training": training.training,
 }
 PEERS = [name for name in ENGINES if name != OURS]
 
@@ -60,4 +61,5 @@ def main() -> None:
         report.draw(results["batch-1"], options.chart)
 
 
-main()
+if __name__ == "__main__":
+    main()

@@ -31,8 +31,8 @@ print(peak() - before)
 """
 
 
-def _row(figure: str, value: float, unit: str) -> Row:
-    return {"figure": figure, "value": value, "unit": unit}
+def figure(name: str, value: float, unit: str) -> Row:
+    return {"figure": name, "value": value, "unit": unit}
 
 
 def _bytes_of(model: torch.nn.Module) -> int:
@@ -47,7 +47,7 @@ def matmuls(settings: Settings) -> Iterator[Row]:
         torch.testing.assert_close(compiled(x), layer(x), rtol=0, atol=1e-4)
         seconds = median_seconds({"ours": functools.partial(compiled, x), "peak": peak}, 2 * settings.turns)
         share = 2 * rows * depth * columns / seconds["ours"] / (operations / seconds["peak"])
-        yield _row(f"Matmul of {rows} x {depth} x {columns}", 100 * share, "% of the FMA peak")
+        yield figure(f"Matmul of {rows} x {depth} x {columns}", 100 * share, "% of the FMA peak")
 
 
 def decoding(settings: Settings) -> Iterator[Row]:
@@ -65,16 +65,16 @@ def decoding(settings: Settings) -> Iterator[Row]:
     seconds = median_seconds(calls, turns, _TOKENS_PER_TURN)
     if tokens["ours"] != tokens["eager"]:
         raise SystemExit("the compiled model generates other tokens than eager")
-    yield _row("SmolLM2-135M", 1 / seconds["ours"], "tokens a second")
-    yield _row("SmolLM2-135M", seconds["eager"] / seconds["ours"], "times eager's")
+    yield figure("SmolLM2-135M", 1 / seconds["ours"], "tokens a second")
+    yield figure("SmolLM2-135M", seconds["eager"] / seconds["ours"], "times eager's")
     share = _bytes_of(model) / seconds["ours"] / (size / seconds["memory"])
-    yield _row("SmolLM2-135M", 100 * share, "% of the memory bandwidth")
+    yield figure("SmolLM2-135M", 100 * share, "% of the memory bandwidth")
 
 
 def overhead(settings: Settings) -> Iterator[Row]:
     x = torch.ones(4)
     call = functools.partial(torch_kiln.compile(lambda x: x + 1, (x,)), x)
-    yield _row("A call of `x + 1`", median_seconds({"": call}, settings.turns, 1000)[""] * 1e6, "µs")
+    yield figure("A call of `x + 1`", median_seconds({"": call}, settings.turns, 1000)[""] * 1e6, "µs")
 
 
 def memory(settings: Settings) -> Iterator[Row]:
@@ -85,7 +85,7 @@ def memory(settings: Settings) -> Iterator[Row]:
             torch_kiln.compile(model, (example,)).save(files[0])
             np.save(files[1], example.numpy())
             grown = int(subprocess.check_output([sys.executable, "-c", _PEAK_MEMORY, *files]))
-        yield _row(f"Peak memory to load and run {name}", grown / _bytes_of(model), "times its weights")
+        yield figure(f"Peak memory to load and run {name}", grown / _bytes_of(model), "times its weights")
 
 
 def scaling(settings: Settings) -> Iterator[Row]:
@@ -94,4 +94,4 @@ def scaling(settings: Settings) -> Iterator[Row]:
         return timed(torch_kiln.compile, torch.nn.Sequential(*layers).eval(), (torch.randn(1, 32, 128),))[1]
 
     seconds_for(1)
-    yield _row("Compiling 80 transformer layers", seconds_for(80) / seconds_for(8), "times as long as 8")
+    yield figure("Compiling 80 transformer layers", seconds_for(80) / seconds_for(8), "times as long as 8")

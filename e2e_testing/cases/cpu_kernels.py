@@ -92,6 +92,17 @@ module_case(
     floats(2, 3, 61, 47),
 )
 module_case("linear_in_depth_blocks", lambda: nn.Linear(2400, 53), between(0, 0.5, "n", 21, 2400))
+module_case("linear_in_uneven_blocks", lambda: nn.Linear(2411, 53), between(0, 0.5, "n", 21, 2411))
+case(
+    "winograd_of_computed_filters",
+    lambda x, first, second: F.conv2d(F.conv2d(x, first).relu(), second.sin(), padding=1),
+    *(floats(4, 2, 31, 33), between(-0.5, 0.5, 32, 2, 1, 1), between(-0.1, 0.1, 32, 32, 3, 3)),
+)
+case(
+    "formulas_keep_channels_last",
+    lambda x, w: (F.conv_transpose2d(y := F.conv2d(x, w), w, stride=(2, 3)).sin(), y.flip(2).cumsum(1)),
+    *(floats("n", 17, "m", 5), between(-0.2, 0.2, 19, 17, 1, 1)),
+)
 
 
 class Token(nn.Module):

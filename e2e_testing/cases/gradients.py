@@ -45,3 +45,14 @@ def pooling_gradients(x):
 
 
 case("gradient_pooling", pooling_gradients, floats("n", 3, 6, 7))
+
+
+def strided_gradients(x, pointwise, square):
+    """A stride of 3 leaves rows that no window reaches."""
+    return [
+        convolution_gradients([3, 2], [padding, 0], [1, 1], False, [0, 0], groups)(x, weight)
+        for weight, padding, groups in [(pointwise, 0, 2), (pointwise, 2, 2), (square, 1, 1)]
+    ]
+
+
+case("gradient_strided", strided_gradients, floats("n", 4, 9, 6), floats(6, 2, 1, 1), floats(2, 4, 3, 3))

@@ -20,6 +20,11 @@ case("topk", lambda x: (x.topk(1), x.topk(4, 0, largest=False), x.kthvalue(2)), 
 case("medians", lambda x: (x.median(1), x.nanmedian(1), x.median(), x.nanmedian(), x[1].mode()), ties)
 case("running_extremes", lambda x: (x.cummax(1), x.cummin(1), x.logcumsumexp(1)), ties)
 case(
+    "logcumsumexp_of_extremes",
+    lambda x: x.logcumsumexp(1),
+    exactly([[-inf, -inf, 1.0, inf, inf], [1e4, 9999.0, -1e4, nan, 0.0]]),
+)
+case(
     "searchsorted",
     lambda rows, x: (
         torch.searchsorted(rows.cumsum(1), x),

@@ -102,6 +102,10 @@ def SkipUnusedRows : Pass<"kiln-skip-unused-rows", "mlir::func::FuncOp"> {
   let dependentDialects = linalgDialects;
 }
 
+def UpdateInPlace : Pass<"kiln-update-in-place", "mlir::func::FuncOp"> {
+  let summary = "Let the last ops overwrite the arguments marked kiln.updated_by, if no check failed";
+  let dependentDialects = !listconcat(linalgDialects, ["kiln::iree::UtilDialect"]);
+}
 def FuseElementwise : Pass<"kiln-fuse-elementwise", "mlir::func::FuncOp"> {
   let summary = "Turn named linalg ops into generic ones, and fuse chains of elementwise ops";
   let dependentDialects = !listconcat(linalgDialects, ["mlir::affine::AffineDialect"]);

@@ -134,6 +134,8 @@ static void buildCpuPipeline(OpPassManager &pm, const CpuOptions &options) {
   pm.addNestedPass<func::FuncOp>(createFuseElementwise());
   pm.addNestedPass<func::FuncOp>(createExpandMath());
   addCleanup(pm);
+  if (!options.fromTosa)
+    pm.addNestedPass<func::FuncOp>(createUpdateInPlace());
   pm.addPass(
       createGenerateCpuKernels({options.vectorBits, options.vectorRegisters, options.threads}));
   addCleanup(pm);

@@ -28,14 +28,27 @@ static Sizes lastSizes(Tensor tensor, int64_t count) {
 }
 
 /// A convolution in which the batch is the channels, and stride and dilation change places.
-static Tensor weightGradient(Builder &b, Tensor image, Tensor filters, const Convolution &forward) {
+static Tensor weightGradient(Builder &b, Tensor image, Tensor filters, const Sizes &window,
+                             const Convolution &forward) {
+  // Rows that no window reached would give further taps.
+  Sizes reached;
+  Ints skipped;
+  for (auto [dim, taps] : llvm::enumerate(window)) {
+    auto last = [&](Value count, int64_t step) {
+      return b.integer("aten.mul.int", b.integer("aten.sub.int", count, 1), step);
+    };
+    Value end = b.integer("aten.add.int", last(filters.size(dim + 2), forward.stride[dim]),
+                          last(taps, forward.dilation[dim]));
+    reached.push_back(b.integer("aten.add.int", end, 1));
+    skipped.push_back(-forward.padding[dim]);
+  }
+  image = image.fitted(reached, skipped);
   Sizes sizes = image.sizes(), grouped = sizes;
   grouped[1] = b.integer("aten.floordiv.int", sizes[1], forward.groups);
   grouped.insert(grouped.begin() + 1, b.value(forward.groups));
   sizes[1] = b.integer("aten.mul.int", sizes[0], forward.groups);
   sizes[0] = grouped[2];
-  Convolution swapped{forward.dilation, forward.padding, forward.stride, false, {0},
-                      forward.groups};
+  Convolution swapped{forward.dilation, {0}, forward.stride, false, {0}, forward.groups};
   return swapped(image.view(grouped).transpose(0, 2).view(sizes), filters.transpose(0, 1))
       .transpose(0, 1);
 }
@@ -45,8 +58,9 @@ static Lowered convolutionBackward(Builder &b, Tensor grad, Tensor input, Tensor
                                    int64_t groups) {
   int64_t rank = input.rank() - 2;
   if (rank < 1 || grad.rank() != input.rank() || weight.rank() != input.rank() || groups < 1 ||
-      !expandToRank(stride, rank, 1))
-    return refuse("its tensors, strides or groups do not fit one convolution");
+      !expandToRank(stride, rank, 1) || !expandToRank(padding, rank, 0) ||
+      !expandToRank(dilation, rank, 1))
+    return refuse("its tensors, window or groups do not fit one convolution");
   Convolution forward{stride, padding, dilation, transposed, Ints(rank, 0), groups};
   Lowered gradients = {Value(), Value(), Value()};
   if (b.isResultUsed(0)) {
@@ -58,9 +72,9 @@ static Lowered convolutionBackward(Builder &b, Tensor grad, Tensor input, Tensor
     gradients.values[0] = opposite(grad, weight).fitted(lastSizes(input, rank));
   }
   if (b.isResultUsed(1))
-    gradients.values[1] =
-        weightGradient(b, transposed ? grad : input, transposed ? input : grad, forward)
-            .fitted(lastSizes(weight, rank));
+    gradients.values[1] = weightGradient(b, transposed ? grad : input, transposed ? input : grad,
+                                         lastSizes(weight, rank), forward)
+                              .fitted(lastSizes(weight, rank));
   if (b.isResultUsed(2)) {
     Ints others = llvm::to_vector(llvm::seq(grad.rank()));
     others.erase(others.begin() + 1);

@@ -57,6 +57,9 @@ private:
   std::optional<int64_t> transposedDimension() const {
     if (outer.empty() || extents[outer.back()].staticValue() < 4 * kStrip)
       return std::nullopt;
+    // The last strip steps back, and would update some elements twice.
+    if (result.value && !(extents[outer.back()] % kStrip).is(0))
+      return std::nullopt;
     for (const Source &source : sources)
       for (auto [dimension, loop] : llvm::enumerate(outer))
         if (source.view && source.view->strides[outer.back()].staticValue() >= kStrip &&

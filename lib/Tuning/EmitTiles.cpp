@@ -73,7 +73,7 @@ void TileCode::run(const Span &panels, const Span &rows) {
       if (s.packs)
         inputs[*nest.shared].offset = start;
       repeat(0, s.depthBlocks, [&](const Size &block) {
-        upcoming = start + (block + 1) * (panelElements() / s.depthBlocks);
+        upcoming = start + min((block + 1) * blockDepth() * s.panelWidth(), panelElements());
         body(block);
       });
     });
@@ -160,9 +160,8 @@ void TileCode::prefetch(const Memory &memory, const Size &position, int64_t coun
 /// The tiles of a work item each fetch their share of it. This is for `count` steps from `step`.
 void TileCode::prefetchNextBlock(const Tile &tile, const Size &step, int64_t count) {
   Size width = s.panelWidth(), share = ceilDiv(width, tiles);
-  Size steps = product(reductionExtents()) / s.depthBlocks;
   prefetch(inputs[*nest.shared],
-           upcoming + min(tile.number * share, width - share) * steps + step * share,
+           upcoming + min(tile.number * share, width - share) * blockDepth() + step * share,
            count * (share.isStatic() ? share.staticValue() : kCacheLineFloats / 2), 2);
 }
 
@@ -186,8 +185,9 @@ Values TileCode::reduce(const Tile &tile, const Size &block, const Values &initi
   auto [loops, bounds] = mergedReduction();
   Shape blockAt(loops.size(), 0);
   if (s.depthBlocks > 1) {
-    bounds[0] = bounds[0] / s.depthBlocks;
-    blockAt[0] = block * bounds[0];
+    blockAt[0] = block * blockDepth();
+    bool isEven = (bounds[0] % s.depthBlocks).is(0);
+    bounds[0] = isEven ? blockDepth() : min(bounds[0] - blockAt[0], blockDepth());
   }
   SmallVector<Shape> starts(inputs.size());
   for (int64_t row : llvm::seq(tile.height)) {

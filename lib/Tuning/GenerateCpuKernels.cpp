@@ -5,7 +5,7 @@ namespace kiln {
 #define GEN_PASS_DEF_GENERATECPUKERNELS
 #include "kiln/Passes.h.inc"
 
-// Padding and concatenation keep the order in which kernels stored their
+// Padding, concatenation and scalar formulas keep the order in which kernels stored their
 // inputs, so that a convolutional network stays channels-last throughout.
 
 static Value storedValue(Value tensor) { return tensor.getDefiningOp()->getOperand(0); }
@@ -34,6 +34,41 @@ static Value concatAsStored(ImplicitLocOpBuilder &b, Views &views, tensor::Conca
       tensor::ConcatOp::create(b, type, invertPermutationVector(order)[concat.getDim()],
                                llvm::map_to_vector(concat.getInputs(), storedValue)),
       order);
+}
+
+static Value mapAsStored(ImplicitLocOpBuilder &b, Views &views, linalg::GenericOp op) {
+  SmallVector<AffineMap> maps = op.getIndexingMapsArray();
+  if (op.getNumResults() != 1 || !maps.back().isIdentity() || isCopy(op) ||
+      op.payloadUsesValueFromOperand(op.getDpsInitOperand(0)) ||
+      llvm::any_of(op->getUsers(), llvm::IsaPred<func::ReturnOp>))
+    return {};
+  SmallVector<Value> alike;
+  for (OpOperand *input : op.getDpsInputOperands())
+    if (op.getMatchingIndexingMap(input).isIdentity())
+      alike.push_back(input->get());
+  for (auto read : op.getBody()->getOps<tensor::ExtractOp>())
+    alike.push_back(read.getTensor());
+  for (Value input : alike) {
+    auto order = views.storedOrder(input);
+    if (!order || order->size() != op.getNumLoops())
+      continue;
+    b.setInsertionPoint(op);
+    auto type = cast<RankedTensorType>(op.getResult(0).getType());
+    Shape sizes = views.shape(op.getResult(0));
+    SmallVector<Value> dynamicSizes;
+    for (int64_t dim : *order)
+      if (type.isDynamicDim(dim))
+        dynamicSizes.push_back(sizes[dim].materialize(b));
+    type = type.clone(applyPermutation(type.getShape(), *order));
+    Value empty = tensor::EmptyOp::create(b, type, dynamicSizes);
+    auto stored = cast<linalg::GenericOp>(b.clone(*op));
+    maps.back() = AffineMap::getPermutationMap(*order, op.getContext());
+    stored.setIndexingMapsAttr(b.getAffineMapArrayAttr(maps));
+    stored.getOutputsMutable().assign(empty);
+    stored.getResult(0).setType(type);
+    return views.reordered(stored.getResult(0), *order);
+  }
+  return {};
 }
 
 namespace {
@@ -77,6 +112,8 @@ struct GenerateCpuKernels : impl::GenerateCpuKernelsBase<GenerateCpuKernels> {
           available.erase(step.result.getDefiningOp());
         replaced = rows->steps.back().result;
         replacement = emitRows(context, *rows, target, open);
+      } else {
+        replacement = mapAsStored(b, views, cast<linalg::GenericOp>(op));
       }
       if (replacement)
         replaced.replaceAllUsesWith(replacement);

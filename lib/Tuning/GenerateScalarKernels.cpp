@@ -29,6 +29,31 @@ static Value emitLinalg(const KernelContext &context, linalg::LinalgOp op) {
   return result;
 }
 
+/// IREE puts a kernel that works in place after the others that read the tensor. It is not trusted
+/// to do so across waits for the host, or where they read it under another name.
+static void copyUnsafeTargets(const KernelContext &context, Block &body) {
+  auto flags = llvm::map_to_vector(body.getOps<cf::AssertOp>(), checkedFlag);
+  bool waits = llvm::any_of(body, [&](Operation &op) {
+    auto read = dyn_cast<tensor::ExtractOp>(op);
+    return read ? !llvm::is_contained(flags, read.getTensor()) : isa<RegionBranchOpInterface>(op);
+  });
+  for (Operation &op : body) {
+    Value target = iree::updatedTensor(&op);
+    if (!target || !updatingResult(target))
+      continue;
+    auto comesFirst = [&](Operation *user) {
+      return iree::isDispatch(user) && user->isBeforeInBlock(&op);
+    };
+    if (!waits && llvm::count_if(target.getUsers(), std::not_fn(comesFirst)) == 1)
+      continue;
+    context.b.setInsertionPoint(&op);
+    auto operands = llvm::reverse(op.getOpOperands());
+    llvm::find_if(operands, [&](OpOperand &operand) {
+      return operand.get() == target;
+    })->set(emitCopy(context, target).value);
+  }
+}
+
 /// Gives the tensors of bools the type in which the kernels store them.
 static void widenBools(func::FuncOp function) {
   Builder types(function);
@@ -142,6 +167,7 @@ struct GenerateScalarKernels : impl::GenerateScalarKernelsBase<GenerateScalarKer
     ImplicitLocOpBuilder b(forward.getLoc(), &getContext());
     Views views(b);
     rewrite({b, views, kernels}, forward.front());
+    copyUnsafeTargets({b, views, kernels}, forward.front());
     if (wideBools)
       widenBools(forward);
     for (Operation &op : getOperation())

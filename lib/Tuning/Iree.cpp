@@ -33,6 +33,26 @@ static Operation *createOp(ImplicitLocOpBuilder &b, StringRef name, ValueRange o
 
 bool isDispatch(Operation *op) { return op->getName().getStringRef() == "flow.dispatch"; }
 
+Value updatedTensor(Operation *op) {
+  auto tied = op ? op->getAttrOfType<ArrayAttr>("tied_operands") : nullptr;
+  int64_t number = tied && isDispatch(op) ? cast<IntegerAttr>(tied[0]).getInt() : -1;
+  return number < 0 ? Value() : op->getOperand(1 + number);
+}
+
+Value barrier(ImplicitLocOpBuilder &b, Value value) {
+  return createOp(b, "util.optimization_barrier", value, value.getType())->getResult(0);
+}
+
+void takeOver(ImplicitLocOpBuilder &b, BlockArgument argument) {
+  Type type = argument.getType();
+  argument.setType(OpaqueType::get(b.getStringAttr(kHal), "buffer_view"));
+  Operation *import = createOp(b, "hal.tensor.import", argument, type,
+                               {{"consume", b.getUnitAttr()},
+                                {"operandSegmentSizes", b.getDenseI32ArrayAttr({1, 0, 0, 0})},
+                                {"target_encoding", TypeAttr::get(type)}});
+  argument.replaceAllUsesExcept(import->getResult(0), import);
+}
+
 void eraseDeadOps(Operation *root) {
   root->walk<WalkOrder::PostOrder, ReverseIterator>([&](Operation *op) {
     if (op != root && op->use_empty() && (isDispatch(op) || wouldOpBeTriviallyDead(op)))

@@ -7,17 +7,6 @@ namespace kiln {
 #define GEN_PASS_DEF_RUNTIMEINTERFACE
 #include "kiln/Passes.h.inc"
 
-/// The tensor<i32> that `check` requires to be zero, or null.
-static Value checkedFlag(cf::AssertOp check) {
-  auto comparison = check.getArg().getDefiningOp<arith::CmpIOp>();
-  if (!comparison || comparison.getPredicate() != arith::CmpIPredicate::eq ||
-      !matchPattern(comparison.getRhs(), m_Zero()))
-    return {};
-  auto read = comparison.getLhs().getDefiningOp<tensor::ExtractOp>();
-  return read && read.getIndices().empty() && read.getType().isInteger(32) ? read.getTensor()
-                                                                           : Value();
-}
-
 /// A cf.assert on a tensor's value stops the device until the host has read it. So the checks
 /// become a result instead: 0, or the number of the first that failed. Returns their messages.
 static SmallVector<StringRef> gatherStatus(func::FuncOp function) {
@@ -32,7 +21,10 @@ static SmallVector<StringRef> gatherStatus(func::FuncOp function) {
   }
 
   Operation *results = function.front().getTerminator();
-  ImplicitLocOpBuilder b(function.getLoc(), results);
+  Operation &standIn = *llvm::find_if(function.front(), [&](Operation &op) {
+    return &op == results || op.hasAttr(kStatusAttribute);
+  });
+  ImplicitLocOpBuilder b(function.getLoc(), &standIn);
   auto number = [&](size_t value) -> Value {
     return arith::ConstantIntOp::create(b, static_cast<int64_t>(value), 32);
   };
@@ -40,9 +32,7 @@ static SmallVector<StringRef> gatherStatus(func::FuncOp function) {
   for (size_t index : llvm::reverse(llvm::seq(flags.size()))) {
     // IREE would fuse the whole chain into one kernel, with more buffers than it can bind.
     if (status && index % 12 == 11)
-      status = b.OpBuilder::create(b.getLoc(), b.getStringAttr("util.optimization_barrier"), status,
-                                   status.getType())
-                   ->getResult(0);
+      status = iree::barrier(b, status);
     Value flag = flags[index];
     SmallVector<AffineMap> maps(3, b.getEmptyAffineMap());
     Value empty = tensor::EmptyOp::create(b, flag.getType(), ValueRange());
@@ -60,6 +50,10 @@ static SmallVector<StringRef> gatherStatus(func::FuncOp function) {
   }
   if (status)
     results->insertOperands(results->getNumOperands(), status);
+  if (&standIn != results) {
+    standIn.replaceAllUsesWith(ValueRange(status ? status : standIn.getOperand(0)));
+    standIn.erase();
+  }
   return messages;
 }
 
@@ -133,6 +127,10 @@ static void convertArguments(func::FuncOp function, llvm::json::Object &manifest
           iree::readParameter(b, "weight" + std::to_string(argument.getArgNumber()),
                               cast<RankedTensorType>(argument.getType())));
     }
+    auto overwrites = [&](Operation *user) { return iree::updatedTensor(user) == argument; };
+    if (updatingResult(argument) && llvm::any_of(argument.getUsers(), overwrites) &&
+        cast<RankedTensorType>(argument.getType()).hasStaticShape())
+      iree::takeOver(b, argument);
     dropped.push_back(argument.use_empty());
   }
   body.eraseArguments(dropped);
@@ -150,18 +148,25 @@ static void applyConvention(func::FuncOp function, ArrayRef<unsigned> unsized,
   llvm::json::Array types;
   BitVector emptyResults;
   SmallVector<bool> hasBuffer;
+  llvm::json::Array overwriting;
   for (auto [index, type] : llvm::enumerate(results->getOperandTypes())) {
     auto tensor = cast<RankedTensorType>(type);
+    Value target = iree::updatedTensor(results->getOperand(index).getDefiningOp());
+    bool overwrites = target && updatingResult(target) == index && !isEmpty(type);
+    if (overwrites)
+      overwriting.push_back(index);
     types.push_back(llvm::json::Array{llvm::formatv("{0}", tensor.getElementType()).str(),
                                       llvm::json::Array(tensor.getShape())});
     emptyResults.push_back(isEmpty(type) && !llvm::is_contained(unsized, index));
     if (!emptyResults.back())
-      hasBuffer.push_back(!llvm::is_contained(unsized, index));
+      hasBuffer.push_back(!llvm::is_contained(unsized, index) && !overwrites);
   }
   results->eraseOperands(emptyResults);
   llvm::json::Object manifest{{"outputs", numbersOfKept(emptyResults)},
                               {"output_types", std::move(types)},
                               {"checks", llvm::json::Array(gatherStatus(function))}};
+  if (!overwriting.empty())
+    manifest["overwriting"] = std::move(overwriting);
   hasBuffer.resize(results->getNumOperands(), true);
   iree::eraseDeadOps(function);
   manifest["is_serial"] = isSerial(function);

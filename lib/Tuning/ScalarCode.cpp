@@ -120,7 +120,11 @@ std::optional<ScalarNest> ScalarNest::of(const KernelContext &context, linalg::L
   if (!nest.findLoops(context.views) || !nest.findSources(context))
     return std::nullopt;
   nest.result = context.views.buffer(op.getDpsInits()[0]);
-  nest.result.value = {};
+  std::optional<View> &start = nest.sources.back().view;
+  if (start && nest.inner.empty() && updatingResult(nest.result.value))
+    start->buffer.value = {};
+  else
+    nest.result.value = {};
   return nest;
 }
 
@@ -131,7 +135,7 @@ Shape ScalarNest::extentsOf(ArrayRef<int64_t> loops) const {
 SmallVector<iree::Buffer> ScalarNest::inputs() const {
   SmallVector<iree::Buffer> buffers = code.buffers();
   for (const Source &source : sources)
-    if (source.view)
+    if (source.view && source.view->buffer.value)
       buffers.push_back(source.view->buffer);
   return buffers;
 }

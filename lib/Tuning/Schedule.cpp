@@ -123,7 +123,8 @@ static int64_t chooseDepthBlocks(const Schedule &s, const Nest &nest) {
   for (int64_t blocks = fewest; blocks <= 2 * fewest; ++blocks)
     if (depth % blocks == 0)
       return blocks;
-  return 1;
+  // The last is shorter.
+  return llvm::divideCeilSigned(depth, llvm::divideCeilSigned(depth, fewest));
 }
 
 static void chooseItems(Schedule &s, const Nest &nest, const CpuTarget &target,

@@ -81,6 +81,7 @@ private:
 
   bool isPacked(int64_t input) const { return s.packs && input == nest.shared; }
   Size panelElements() { return product(reductionExtents()) * s.panelWidth(); }
+  Size blockDepth() { return ceilDiv(product(reductionExtents()), s.depthBlocks); }
   Value maskOf(int64_t vector) { return mask(columns - column - vector * s.lanes); }
 
   void eachTile(const Span &rows, function_ref<void(const Tile &)> body);

@@ -2,10 +2,27 @@
 
 namespace kiln {
 
-bool isWeight(Value value) {
+static Attribute argumentAttribute(Value value, StringRef name) {
   auto argument = dyn_cast<BlockArgument>(value);
   auto function = argument ? dyn_cast<func::FuncOp>(argument.getOwner()->getParentOp()) : nullptr;
-  return function && function.getArgAttr(argument.getArgNumber(), kWeightAttribute);
+  return function ? function.getArgAttr(argument.getArgNumber(), name) : nullptr;
+}
+
+bool isWeight(Value value) { return argumentAttribute(value, kWeightAttribute) != nullptr; }
+
+std::optional<unsigned> updatingResult(Value value) {
+  auto number = dyn_cast_if_present<IntegerAttr>(argumentAttribute(value, kUpdatedAttribute));
+  return number ? std::optional<unsigned>(number.getValue().getLimitedValue(~0U)) : std::nullopt;
+}
+
+Value checkedFlag(cf::AssertOp check) {
+  auto comparison = check.getArg().getDefiningOp<arith::CmpIOp>();
+  if (!comparison || comparison.getPredicate() != arith::CmpIPredicate::eq ||
+      !matchPattern(comparison.getRhs(), m_Zero()))
+    return {};
+  auto read = comparison.getLhs().getDefiningOp<tensor::ExtractOp>();
+  return read && read.getIndices().empty() && read.getType().isInteger(32) ? read.getTensor()
+                                                                           : Value();
 }
 
 bool isCopy(Operation *op) {

@@ -9,6 +9,8 @@ using Matrix = SmallVector<SmallVector<double>, 6>;
 
 /// With fewer, the transforms or the larger filters cost more than is saved.
 constexpr int64_t kFewestChannels = 32, kFewestTiles = 36;
+/// For filters that are not weights, and so are transformed at each call.
+constexpr int64_t kFewestTilesAtRunTime = 256;
 /// Tiles of side 4 make the filters four times as large.
 constexpr int64_t kMostWeightsForSide4 = 1 << 19;
 
@@ -138,7 +140,8 @@ private:
       count *= llvm::divideCeilSigned(extent, side);
       outputs *= extent;
     }
-    return count >= kFewestTiles && 3 * count * side * side <= 4 * outputs;
+    return count >= (nest.sharesWeights ? kFewestTiles : kFewestTilesAtRunTime) &&
+           3 * count * side * side <= 4 * outputs;
   }
 
   iree::Buffer floats(const Shape &shape) const {
@@ -289,7 +292,7 @@ static bool isSumOfProducts(const Nest &nest) {
 
 Value emitWinograd(const KernelContext &context, const Nest &nest, const View &output,
                    const CpuTarget &target) {
-  if (!nest.sharesWeights || !isSumOfProducts(nest))
+  if (!nest.shared || !isSumOfProducts(nest))
     return {};
   Winograd winograd(context, nest, target);
   return winograd.match() ? winograd.emit(output) : Value();

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from ._runtime.executable import Executable
     from ._runtime.loaded import load
     from ._tosa import TosaTarget, save_tosa
+    from ._training.step import compile_step
 
 __all__ = [
     "ArgumentError",
@@ -32,6 +33,7 @@ __all__ = [
     "LoweringError",
     "TosaTarget",
     "compile",
+    "compile_step",
     "load",
     "lower",
     "register_decomposition",
@@ -41,6 +43,7 @@ __all__ = [
 # Loaded on first use, so that `kiln-opt` and `load` work without importing torch.
 _HOMES = {
     "compile": "._compile",
+    "compile_step": "._training.step",
     "load": "._runtime.loaded",
     "lower": "._lower",
     "register_decomposition": "._capture.first_trace",

@@ -46,6 +46,8 @@ class _Options:
     tosa: TosaTarget | None
     dynamic_shapes: Any
     ir_folder: IrFolder | None
+    trains: bool = False
+    """Then every weight is read at each call, and those that change are overwritten."""
 
 
 class _Trace:
@@ -55,7 +57,10 @@ class _Trace:
         _, containers = flattened(arguments.bound(arguments.leaves).arguments)
         self.interface = dataclasses.replace(captured.interface, containers=containers)
         self._structure, self._toolchain, self._tosa = captured.structure, options.toolchain, options.tosa
-        self._source, self._weights = import_graph(captured), captured.numbered_weights()
+        self._source, self._weights = (
+            import_graph(captured, overwrites=options.trains),
+            captured.numbered_weights(),
+        )
         if self._tosa and self.interface.guards:
             # Each new shape is compiled later, when the model's own weights may have changed.
             self._weights = {number: arrays.copied(weight) for number, weight in self._weights.items()}
@@ -128,6 +133,10 @@ class _CompilingExecutable(Executable):
 
         return self._remembered((arguments.key(), _dtype_settings()), make)
 
+    def _capture(self, arguments: Arguments, sizes: Any = None, as_given: bool = False) -> Captured:
+        freezes = not self._options.trains
+        return capture(self._model, arguments, sizes, with_seed=True, as_given=as_given, freezes=freezes)
+
     def _trace(self, arguments: Arguments, as_given: bool) -> _Trace:
         for name, reference, checksum in self._first_weights:
             if (weight := reference()) is not None and _checksum(weight) != checksum:
@@ -136,7 +145,7 @@ class _CompilingExecutable(Executable):
                     "was compiled; compile it again"
                 )
         options = self._options
-        captured = capture(self._model, arguments, options.dynamic_shapes, with_seed=True, as_given=as_given)
+        captured = self._capture(arguments, options.dynamic_shapes, as_given)
         if not self._traces and captured.interface.guards:
             # Some sizes are traced later, and must not answer with other weights than the rest.
             self._first_weights = [
@@ -161,7 +170,7 @@ class _CompilingExecutable(Executable):
         # as a length of 1 often does.
         yield self._trace(arguments, as_given=True)
         # Only static sizes can be empty.
-        captured = capture(self._model, arguments, with_seed=True)
+        captured = self._capture(arguments)
         self._traces[_dtype_settings()][-1] = _Trace(captured, arguments, self._options)
         yield self._traces[_dtype_settings()][-1]
 
@@ -249,3 +258,10 @@ def compile(
     folder = None if keep_ir is None else IrFolder(keep_ir)
     options = _Options(toolchain, tosa, source.dynamic_shapes(dynamic_shapes), folder)
     return _CompilingExecutable(source, options, source.examples(args, kwargs))
+
+
+def compile_training(
+    step: Model, toolchain: Toolchain, dynamic_shapes: Any, keep_ir: str | os.PathLike[str] | None
+) -> Executable:
+    folder = None if keep_ir is None else IrFolder(keep_ir)
+    return _CompilingExecutable(step, _Options(toolchain, None, dynamic_shapes, folder, trains=True), None)

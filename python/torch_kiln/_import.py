@@ -19,6 +19,7 @@ from ._stages import announce, ir_folder, kept
 from .errors import LoweringError
 
 WEIGHT_ATTRIBUTE = "kiln.weight"
+_UPDATED_ATTRIBUTE = "kiln.updated_by"
 
 # Python's operators on symbolic numbers, which have an overload for int and one for float.
 _ARITHMETIC: dict[Any, str] = {
@@ -231,8 +232,22 @@ class _Importer(GraphNodeImporter):
         return loop.results
 
 
-def import_graph(captured: Captured, name: str = "forward") -> str:
-    """A module in generic form. Weights are the function's last arguments, marked with their names."""
+def _marks(captured: Captured, count: int, overwrites: bool) -> list[dict[str, ir.Attribute]]:
+    """For each of the function's arguments."""
+    interface = captured.interface
+    marks: list[dict[str, ir.Attribute]] = [{} for _ in range(count - len(captured.weights))]
+    marks += [{WEIGHT_ATTRIBUTE: ir.StringAttr.get(weight.name)} for weight in captured.weights]
+    if overwrites:
+        for result, argument in enumerate(interface.mutated, len(interface.outputs) - len(interface.mutated)):
+            marks[argument][_UPDATED_ATTRIBUTE] = ir.IntegerAttr.get(ir.IntegerType.get_signless(64), result)
+    return marks
+
+
+def import_graph(captured: Captured, name: str = "forward", overwrites: bool = False) -> str:
+    """A module in generic form. Weights are the function's last arguments, marked with their names.
+
+    With `overwrites`, the code may put the new value of a changed input in its place.
+    """
     announce("importing")
     graph = captured.graph.graph
     if ir_folder():
@@ -251,11 +266,8 @@ def import_graph(captured: Captured, name: str = "forward") -> str:
         function.function_type = ir.TypeAttr.get(
             ir.FunctionType.get(inputs, [value.type for value in results])
         )
-        if captured.weights:
-            marks = [{WEIGHT_ATTRIBUTE: ir.StringAttr.get(weight.name)} for weight in captured.weights]
-            function.arg_attrs = [ir.DictAttr.get({})] * (len(inputs) - len(marks)) + list(
-                map(ir.DictAttr.get, marks)
-            )
+        if any(marks := _marks(captured, len(inputs), overwrites)):
+            function.arg_attrs = list(map(ir.DictAttr.get, marks))
         module = importer.module.operation
         text = module.get_asm(print_generic_op_form=True, enable_debug_info=True, assume_verified=True)
     return kept("imported.mlir", text)

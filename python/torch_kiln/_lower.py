@@ -17,6 +17,7 @@ from ._native import LINALG_PIPELINE, run_pipeline
 from ._runtime import arrays
 from ._stages import IrFolder, announce, keeping_ir, kept
 from ._tosa import TARGET_ATTRIBUTE, TosaTarget, tosa_pipeline, tosa_target_for
+from ._training.graphs import capture_graph
 from .errors import ArgumentError, LoweringError
 
 _LOG = logging.getLogger("torch_kiln")
@@ -101,6 +102,7 @@ def lower(
     output_type: str = "torch",
     tosa_target: TosaTarget | str | None = None,
     dynamic_shapes: Any = None,
+    graph: str | None = None,
     external_weights: bool = False,
     keep_ops: Collection[Any] = (),
     keep_ir: str | os.PathLike[str] | None = None,
@@ -111,6 +113,7 @@ def lower(
     `dynamic_shapes` is as for `torch.export.export`. With `external_weights` the weights are
     further arguments, each with its name in a `kiln.weight` attribute; otherwise the module holds them.
     A TOSA module names its target in its `kiln.tosa_target` attribute.
+    `graph` is "forward", "backward" or "joint", for training; the model's weights are then arguments too.
     `keep_ops` are overloads, or names like "aten.linear", that stay whole in the torch dialect.
     `keep_ir` names a folder for the IR of every stage.
     """
@@ -125,6 +128,12 @@ def lower(
         raise ArgumentError(f"keep_ops takes names like 'aten.linear', not {wrong[0]!r}")
     source = Model(model)
     examples = source.required_examples(args, kwargs)
-    captured = capture(source, examples, source.dynamic_shapes(dynamic_shapes), kept=names)
+    sizes = source.dynamic_shapes(dynamic_shapes)
+    if graph is None:
+        captured = capture(source, examples, sizes, kept=names)
+    elif sizes is not None or names:
+        raise ArgumentError("a graph for training takes neither dynamic_shapes nor keep_ops")
+    else:
+        captured = capture_graph(graph, source, examples)
     with keeping_ir(None if keep_ir is None else IrFolder(keep_ir)):
         return lower_captured({"forward": captured}, output_type, names, external_weights, target)

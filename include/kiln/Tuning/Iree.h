@@ -42,6 +42,12 @@ Value readParameter(ImplicitLocOpBuilder &b, StringRef name, RankedTensorType ty
 
 /// A call of a kernel. It has no side effects.
 bool isDispatch(Operation *op);
+/// The operand that a dispatch of ours works on in place, or null.
+Value updatedTensor(Operation *op);
+/// The same value, which IREE cannot see through.
+Value barrier(ImplicitLocOpBuilder &b, Value value);
+/// Lets kernels overwrite an argument of static shape. IREE would copy it if others read it first.
+void takeOver(ImplicitLocOpBuilder &b, BlockArgument argument);
 /// Unlike MLIR's passes, this knows that of dispatches.
 void eraseDeadOps(Operation *root);
 

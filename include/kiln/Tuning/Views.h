@@ -11,7 +11,15 @@ constexpr StringLiteral kWeightAttribute = "kiln.weight";
 constexpr StringLiteral kPrepareAttribute = "kiln.prepare";
 /// Marks the matmuls that IREE compiles for a GPU.
 constexpr StringLiteral kTensorCoresAttribute = "kiln.tensor_cores";
+/// Marks a function argument that may be overwritten, with the number of its new value's result.
+constexpr StringLiteral kUpdatedAttribute = "kiln.updated_by";
+/// Marks the op that stands for the status word, until the checks have been gathered into one.
+constexpr StringLiteral kStatusAttribute = "kiln.status";
 bool isWeight(Value value);
+std::optional<unsigned> updatingResult(Value value);
+
+/// The tensor<i32> that `check` requires to be zero, or null.
+Value checkedFlag(cf::AssertOp check);
 
 /// Whether `op` only rearranges or broadcasts the elements of its one input.
 bool isCopy(Operation *op);

@@ -56,6 +56,19 @@ static Tensor mirrored(Builder &b, const Tensor &filter, int64_t groups) {
   });
 }
 
+/// The same as convolving the spread input, if the window is one pixel, without the zeros'
+/// products.
+static Tensor transposedPointwise(Builder &b, const Tensor &input, const Tensor &filter,
+                                  const Window &window, const Indices &before, const Indices &after,
+                                  const Ints &stride, int64_t groups) {
+  Indices shape = input.shape().with(1, filter.size(0));
+  Tensor dense = b.nativeConvolution(input, filter, std::nullopt, window, Indices(input.rank(), 0),
+                                     shape, groups);
+  if (!dense.isPresent())
+    dense = convolve(b, input, filter, window, shape.slice(2), groups);
+  return b.pad(spreadOut(b, dense, stride), before, after, b.constant(0, input.dtype()));
+}
+
 static Lowered convolution(Builder &b, Tensor input, Tensor filter, std::optional<Tensor> bias,
                            Ints stride, Ints padding, Ints dilation, bool transposed,
                            Ints outputPadding, int64_t groups) {
@@ -73,6 +86,7 @@ static Lowered convolution(Builder &b, Tensor input, Tensor filter, std::optiona
   input = b.widen(input);
   filter = b.widen(filter);
   Window window{filter.shape().slice(2), stride, dilation};
+  Tensor unspread = input;
   if (transposed) {
     input = spreadOut(b, input, stride);
     filter = mirrored(b, filter, groups);
@@ -90,6 +104,10 @@ static Lowered convolution(Builder &b, Tensor input, Tensor filter, std::optiona
   if (bias && (bias->rank() != 1 || !b.requireEqual(bias->size(0), filter.size(0))))
     return refuse("'bias' must have one element for each output channel");
 
+  if (transposed && !bias && product(filter.shape().slice(2)).is(1))
+    return b.convert(
+        transposedPointwise(b, unspread, filter, window, before, after, stride, groups),
+        b.resultDtype());
   Indices shape = Indices{input.size(0), filter.size(0)} + outputs;
   if (Tensor native = b.nativeConvolution(input, filter, bias, window, before, shape, groups);
       native.isPresent())

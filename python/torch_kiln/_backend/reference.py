@@ -73,6 +73,8 @@ def _round_to_bfloat16(number: float) -> float:
 
 
 class ReferenceCode:
+    overwriting: frozenset[int] = frozenset()
+
     def __init__(self, target: Target, linalg: str, weights: Mapping[int, Array]) -> None:
         announce("compiling for the reference backend")
         self.target = target

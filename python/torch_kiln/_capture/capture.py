@@ -183,14 +183,14 @@ def _functionalize(
 
 
 def _order_inputs(
-    graph: torch.fx.Graph, weights: list[Weight], mutated: list[torch.fx.Node]
+    graph: torch.fx.Graph, weights: list[Weight], mutated: list[torch.fx.Node], freezes: bool
 ) -> tuple[list[Weight], list[Weight]]:
     """Splits the weights into state, which moves before the seed, and those that stay fixed."""
     placeholders = list(graph.find_nodes(op="placeholder"))
     seed, *nodes = placeholders[len(placeholders) - len(weights) - 1 :]
     state, frozen = [], []
     for node, weight in zip(nodes, weights, strict=True):
-        if node in mutated:
+        if node in mutated or (node.users and not freezes):
             seed.prepend(node)
             state.append(weight)
         elif node.users:
@@ -213,7 +213,12 @@ def _output(traced: torch.Tensor) -> Output:
 
 
 def _capture(
-    model: Model, arguments: Arguments, fakes: FakeInputs, kept: Collection[str], with_seed: bool
+    model: Model,
+    arguments: Arguments,
+    fakes: FakeInputs,
+    kept: Collection[str],
+    with_seed: bool,
+    freezes: bool,
 ) -> Captured:
     inputs = [leaf for leaf in fakes.leaves if isinstance(leaf, torch.Tensor)]
     seed_index = len(inputs)
@@ -239,7 +244,7 @@ def _capture(
     graph = functional.graph
     graph.eliminate_dead_code()
     seed = graph.find_nodes(op="placeholder")[seed_index]
-    state, frozen = _order_inputs(graph, weights, mutated)
+    state, frozen = _order_inputs(graph, weights, mutated, freezes)
     reads.require_none_of(state)
     if not seed.users:
         graph.erase_node(seed)
@@ -270,22 +275,25 @@ def capture(
     kept: Collection[str] = (),
     with_seed: bool = False,
     as_given: bool = False,
+    freezes: bool = True,
 ) -> Captured:
-    """With `with_seed`, random ops become functions of a seed input. `as_given` is as for FakeInputs."""
+    """With `with_seed`, random ops become functions of a seed input. `as_given` is as for FakeInputs.
+
+    Without `freezes`, all weights are state.
+    """
     arguments.key()
     announce("tracing")
     try:
         with tracing_settings():
             fakes = FakeInputs(arguments, dynamic_shapes, as_given=as_given)
             try:
-                return _capture(model, arguments, fakes, kept, with_seed)
+                return _capture(model, arguments, fakes, kept, with_seed, freezes)
             except RuntimeError:
                 # The model may need a size of 1 to stay 1, to broadcast it.
                 if as_given or not fakes.has_enlarged_example:
                     raise
-            return _capture(
-                model, arguments, FakeInputs(arguments, dynamic_shapes, enlarge=False), kept, with_seed
-            )
+            fakes = FakeInputs(arguments, dynamic_shapes, enlarge=False)
+            return _capture(model, arguments, fakes, kept, with_seed, freezes)
     except KilnError:
         raise
     except Exception as error:

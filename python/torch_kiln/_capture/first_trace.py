@@ -54,7 +54,7 @@ def _restride_single_elements(x: torch.Tensor, size: Any, stride: Any, storage_o
 
 def _as_strided(*args: Any) -> Any:
     same = _restride_single_elements(*args)
-    return view_of_memory(*args) if same is NotImplemented else same
+    return view_of_memory(*args) if same is NotImplemented else aten.alias(same)
 
 
 def _split_dynamic(x: torch.Tensor, size: Any, dim: int = 0) -> Any:

@@ -46,6 +46,7 @@ class OnHost(TorchFunctionMode):
                 copy = self._copies[key] = torch.empty(0, dtype=value.dtype, device="cpu").set_(
                     self._storages[storage.data_ptr()], value.storage_offset(), value.shape, value.stride()
                 )
+                copy.requires_grad_(value.requires_grad)
                 self._originals[identity(copy)] = value
         return self._copies[key]
 

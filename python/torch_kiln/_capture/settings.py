@@ -22,10 +22,22 @@ def _default_device_is_set() -> bool:
 
 
 @contextlib.contextmanager
+def without_onednn() -> Iterator[None]:
+    """With it, an LSTM becomes one opaque op. The public switch may be frozen, as torch.testing does."""
+    was_enabled = torch._C._get_mkldnn_enabled()
+    torch._C._set_mkldnn_enabled(False)
+    try:
+        yield
+    finally:
+        torch._C._set_mkldnn_enabled(was_enabled)
+
+
+@contextlib.contextmanager
 def tracing_settings() -> Iterator[None]:
     with (
         _TRACING,
         our_expansions(),
+        without_onednn(),
         torch.inference_mode(False),
         torch.no_grad(),
         # Size-oblivious tracing guards on a size being 1 only where the answer depends on it.
@@ -36,9 +48,6 @@ def tracing_settings() -> Iterator[None]:
     ):
         if _default_device_is_set():
             restore.enter_context(torch.device("cpu"))
-        # With oneDNN, an LSTM becomes one opaque op. The public switch may be frozen, as torch.testing does.
-        restore.callback(torch._C._set_mkldnn_enabled, torch._C._get_mkldnn_enabled())
-        torch._C._set_mkldnn_enabled(False)
         # Autocast would keep the fake casts of real weights for eager's next call.
         restore.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
         restore.callback(torch.clear_autocast_cache)

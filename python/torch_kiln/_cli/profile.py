@@ -50,7 +50,7 @@ def _input_flags(call: Call, folder: Path) -> Iterator[str]:
         array = arrays.dense(on_host(inputs[number], element))
         arrays.as_bytes(array).tofile(path)
         yield f"--input={'x'.join([*map(str, array.shape), element])}=@{path}"
-    for output in (outputs[number] for number in convention.outputs):
+    for output in (outputs[number] for number in convention.outputs if number not in code.overwriting):
         if output is not None:
             yield f"--input=&{max((output.parts if isinstance(output, Resident) else output).nbytes, 4)}xi8"
     yield from ["--input=&i32"] * bool(convention.checks)

@@ -1,6 +1,7 @@
 """Ops that PyTorch's Python dispatcher expands in the first trace, before any table of ours sees them."""
 
 import contextlib
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -9,6 +10,8 @@ from torch._ops import OpOverload
 
 _KEYS = (DispatchKey.CompositeImplicitAutograd, DispatchKey.Autograd)
 _EXPANSIONS: dict[OpOverload, Callable[..., Any]] = {}
+_LOCK, _RESTORE = threading.Lock(), contextlib.ExitStack()
+_users = 0
 
 
 def expands(op: OpOverload, expansion: Callable[..., Any]) -> None:
@@ -24,8 +27,17 @@ def _install(op: OpOverload, kernels: dict[Any, Any]) -> None:
 @contextlib.contextmanager
 def our_expansions() -> Iterator[None]:
     """This changes the Python dispatcher for the whole process, which eager calls do not use."""
-    with contextlib.ExitStack() as restore:
-        for op, expansion in _EXPANSIONS.items():
-            restore.callback(_install, op, op.py_kernels)
-            _install(op, op.py_kernels | dict.fromkeys(_KEYS, expansion))
+    global _users
+    with _LOCK:
+        if not _users:
+            for op, expansion in _EXPANSIONS.items():
+                _RESTORE.callback(_install, op, op.py_kernels)
+                _install(op, op.py_kernels | dict.fromkeys(_KEYS, expansion))
+        _users += 1
+    try:
         yield
+    finally:
+        with _LOCK:
+            _users -= 1
+            if not _users:
+                _RESTORE.close()

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from . import embeddings, grid_sampling, interpolation, losses, pooling, recurrent  # noqa: F401
+from . import embeddings, fused_layers, gradients, grid_sampling, interpolation, losses, pooling, recurrent  # noqa: F401
 from .registry import aten, borrow, decomposes, widened
 
 borrow(

@@ -46,7 +46,15 @@ decomposes(aten.cummax.default)(_running_extreme(torch.ge))
 decomposes(aten.cummin.default)(_running_extreme(torch.le))
 
 
+def _add_exponentials(old_peak: Tensor, old: Tensor, new_peak: Tensor, new: Tensor) -> list[Tensor]:
+    """Each sum is relative to its largest exponent, so that a large one is rounded only once."""
+    peak = torch.maximum(old_peak, new_peak)
+    old_scale, new_scale = (torch.where(x == peak, 1, (x - peak).exp()) for x in (old_peak, new_peak))
+    return [peak, old * old_scale + new * new_scale]
+
+
 @decomposes(aten.logcumsumexp.default)
 def _logcumsumexp(x: Tensor, dim: int) -> Tensor:
-    (rows,) = _scan(lambda old, new: [torch.logaddexp(old, new)], widened(as_rows(x, dim)))
-    return from_rows(rows, x, dim).to(x.dtype).contiguous()
+    rows = widened(as_rows(x, dim))
+    peaks, sums = _scan(_add_exponentials, rows, torch.ones_like(rows))
+    return from_rows(peaks + sums.log(), x, dim).to(x.dtype).contiguous()

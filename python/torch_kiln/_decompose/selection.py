@@ -1,5 +1,6 @@
 """Ops whose result has a size that depends on the values of their input."""
 
+import math
 from typing import Any
 
 import torch
@@ -50,6 +51,13 @@ def _nonzero_static(x: Tensor, *, size: Any, fill_value: int = -1) -> Tensor:
 def _masked_select(x: Tensor, mask: Tensor) -> Tensor:
     x, mask = torch.broadcast_tensors(x, mask)
     return x.flatten().index_select(0, _true_places(mask))
+
+
+@decomposes(aten.masked_scatter_backward.default)
+def _masked_scatter_backward(grad: Tensor, mask: Tensor, sizes: Any) -> Tensor:
+    grad, mask = torch.broadcast_tensors(grad, mask)
+    padded = torch.cat([grad.new_zeros(1), grad.flatten()])
+    return padded.index_select(0, _true_places(mask, math.prod(sizes)) + 1).reshape(sizes)
 
 
 @decomposes(aten.repeat_interleave.Tensor)
@@ -110,6 +118,11 @@ def _unique(x: Tensor, sorted: bool = True, return_inverse: bool = False, return
     values, run_of, counts = _runs(ordered)
     inverse = torch.zeros_like(order).scatter(0, order, run_of).reshape(x.shape)
     return values, _asked(return_inverse, inverse), _asked(return_counts, counts)
+
+
+@decomposes(aten._unique.default)
+def _unique_without_counts(x: Tensor, sorted: bool = True, return_inverse: bool = False) -> Any:
+    return _unique(x, sorted, return_inverse)[:2]
 
 
 @decomposes(aten.unique_dim.default)

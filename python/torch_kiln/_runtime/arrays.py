@@ -123,6 +123,11 @@ def assign(target: Array, source: Array) -> None:
     target.detach().copy_(source)
 
 
+def note_change(tensor: Array) -> None:
+    """Tells autograd of a write that went past it."""
+    _torch().autograd.graph.increment_version(tensor)
+
+
 def copied(array: Array, dtype: str | None = None, place: Place = None) -> Array:
     result = empty(array.shape, dtype or dtype_name(array), place)
     assign(result, array)

@@ -39,6 +39,8 @@ class Convention:
     """The message for each value of the status word, from 1."""
     is_serial: bool = False
     """Whether no kernel has work for a second thread."""
+    overwriting: Sequence[int] = ()
+    """The outputs that take no buffer, since they start as the input that they replace."""
 
 
 Call = tuple["Code", list[Array], list[Array | None]]
@@ -92,6 +94,17 @@ def _view(device: Device, array: Array | Resident, element: str) -> Any:
     return _view(device, array.on_host(), element) if view is None else view
 
 
+def _land(result: Any, target: Array) -> None:
+    """The result is the target's memory already, unless we or IREE had to copy that."""
+    written = result.map().asarray([target.nbytes], np.dtype(np.uint8))
+    if written.ctypes.data == target.data_ptr():
+        arrays.note_change(target)
+    else:
+        arrays.assign(
+            target, written.view(arrays.numpy_dtype(arrays.dtype_name(target))).reshape(target.shape)
+        )
+
+
 @dataclass(frozen=True)
 class _Session:
     device: Device
@@ -120,6 +133,8 @@ class Code:
         known = self.convention
         self._input_sizes = [(n, _itemsize(known.input_elements[n])) for n in known.inputs]
         self._output_sizes = [(n, _itemsize(known.output_types[n][0])) for n in known.outputs]
+        self.overwriting = frozenset(known.overwriting)
+        self._buffered = [n for n in known.outputs if n not in self.overwriting]
         self._sessions: dict[int, _Session] = {}
         self._opening = threading.Lock()
 
@@ -207,14 +222,16 @@ class Code:
         """What `_run` does for such arrays, in half the time."""
         view, convention = session.device.view, self.convention
         passed = [view(inputs[number]) for number in convention.inputs]
-        passed += [view(outputs[number]).get_buffer() for number in convention.outputs]
-        if not convention.checks:
-            self._invoke(session, passed)
-            return
-        status = arrays.empty((), "int32")
-        passed.append(view(status).get_buffer())
-        self._invoke(session, passed)
-        self._check(status)
+        passed += [view(outputs[number]).get_buffer() for number in self._buffered]
+        if convention.checks:
+            status = arrays.empty((), "int32")
+            passed.append(view(status).get_buffer())
+        results = self._invoke(session, passed)
+        if convention.checks:
+            self._check(status)
+        for position, number in enumerate(convention.outputs if self.overwriting else ()):
+            if number in self.overwriting:
+                _land(results.get_as_object(position, iree.HalBufferView), outputs[number])
 
     def _target_for(self, output: Array | None, element: str) -> Array | None:
         if isinstance(output, Resident):
@@ -226,7 +243,10 @@ class Code:
     def _run(self, session: _Session, inputs: Sequence[Array], outputs: list[Array | None]) -> None:
         device, convention = session.device, self.convention
         read = [_view(device, inputs[i], convention.input_elements[i]) for i in convention.inputs]
-        written = [self._target_for(outputs[i], convention.output_types[i][0]) for i in convention.outputs]
+        written = [
+            None if i in self.overwriting else self._target_for(outputs[i], convention.output_types[i][0])
+            for i in convention.outputs
+        ]
         if convention.checks:
             written.append(arrays.empty((), "int32"))
         buffers = [None if array is None else device.buffer_for(array) for array in written]

@@ -18,6 +18,8 @@ from .results import Spare
 
 class Runnable(Protocol):
     target: Target
+    overwriting: frozenset[int]
+    """The outputs for which a call takes the changed input itself."""
 
     def __call__(self, inputs: Sequence[Array], outputs: list[Array | None], ordinal: int = 0) -> None: ...
 
@@ -77,7 +79,9 @@ class Plan:
         read = [*(leaves[index] for index in self._tensors), *program.interface.state]
         self._has_complex = any(map(arrays.is_complex, [*dtypes, *map(arrays.dtype_name, read)]))
         self._makers = [
-            None if shape is None else program.spares[number].maker(shape, dtype, self._place)
+            None
+            if shape is None or number in program.code.overwriting
+            else program.spares[number].maker(shape, dtype, self._place)
             for number, (shape, dtype) in enumerate(self._outputs)
         ]
         interface = program.interface
@@ -118,7 +122,7 @@ class Plan:
         for index, resident in enumerate(self._residents, len(self._tensors)):
             inputs[index] = resident
         for position, index in changed:
-            if isinstance(inputs[index], Resident):
+            if isinstance(inputs[index], Resident) or position in self._code.overwriting:
                 outputs[position] = inputs[index]
         if self._has_complex:
             self._run_on_parts(inputs, outputs)

@@ -42,14 +42,14 @@ class Spare:
 
     def maker(self, shape: Sequence[int], dtype: str, place: Place) -> Callable[[], Array]:
         """It gives a new, dense array each time."""
-        element = arrays.numpy_dtype(dtype)
+        element = arrays.numpy_dtype(dtype) if place is None else getattr(sys.modules["torch"], dtype)
         size = math.prod(shape) * element.itemsize
         if place is None and size < _LARGE_BYTES:
             return functools.partial(arrays.empty, shape, dtype)
         if place is None:
             return lambda: self._leased(size).view(element).reshape(shape)
         torch = sys.modules["torch"]
-        empty = functools.partial(torch.empty, dtype=getattr(torch, dtype), device=place)
+        empty = functools.partial(torch.empty, dtype=element, device=place)
         if size < _LARGE_BYTES or place.type != "cpu":
             return functools.partial(empty, tuple(shape))
         return lambda: empty(0).set_(torch.from_numpy(self._leased(size)).untyped_storage(), 0, shape)

@@ -1,0 +1,31 @@
+"""What `torch.compile` passes on as `options`."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from .._backend.targets import toolchain_for
+from .._compile import route_named
+from ..errors import ArgumentError
+
+_NAMES = ("backend", "target", "output_type", "tosa_target", "keep_ir", "fallback")
+
+
+@dataclass(frozen=True)
+class Options:
+    compiling: Mapping[str, Any]
+    """The keywords for `compile`."""
+    fallback: bool
+    reported: set[str] = field(default_factory=set)
+    """What has been warned of, for the graphs of one frame."""
+
+    @staticmethod
+    def parse(given: Mapping[str, Any], default_backend: str) -> "Options":
+        if unknown := [name for name in given if name not in _NAMES]:
+            raise ArgumentError(f"unknown option {unknown[0]!r}; the options are {', '.join(_NAMES)}")
+        named = {"backend": default_backend, "output_type": "linalg", **given}
+        if not isinstance(fallback := named.pop("fallback", True), bool):
+            raise ArgumentError(f"the option 'fallback' must be True or False, not {fallback!r}")
+        toolchain = toolchain_for(named["backend"], named.get("target"))
+        route_named(named["output_type"], named.get("tosa_target"), toolchain)
+        return Options(named, fallback)

@@ -1,0 +1,1 @@
+"""Gradients and optimiser updates as functions that can be captured."""
