@@ -37,7 +37,8 @@ static Tensor weightGradient(Builder &b, Tensor image, Tensor filters, const Siz
     auto last = [&](Value count, int64_t step) {
       return b.integer("aten.mul.int", b.integer("aten.sub.int", count, 1), step);
     };
-    Value end = b.integer("aten.add.int", last(filters.size(dim + 2), forward.stride[dim]),
+    Value windows = filters.size(static_cast<int64_t>(dim) + 2);
+    Value end = b.integer("aten.add.int", last(windows, forward.stride[dim]),
                           last(taps, forward.dilation[dim]));
     reached.push_back(b.integer("aten.add.int", end, 1));
     skipped.push_back(-forward.padding[dim]);
