@@ -7,6 +7,8 @@ from pathlib import Path
 import torch
 import transformers
 
+import torch_kiln
+
 NAME, LENGTH, BATCH = "distilbert/distilgpt2", 64, 2
 
 parser = argparse.ArgumentParser(description=__doc__)
@@ -31,6 +33,7 @@ def loss_in_eager() -> float:
 
 
 before = loss_in_eager()
+torch_kiln.register_with_accelerate()
 with tempfile.TemporaryDirectory() as folder:
     arguments = transformers.TrainingArguments(
         folder,

@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from ._accelerate import register_with_accelerate
 from .errors import (
     ArgumentError,
     CaptureError,
@@ -37,6 +38,7 @@ __all__ = [
     "load",
     "lower",
     "register_decomposition",
+    "register_with_accelerate",
     "save_tosa",
 ]
 

@@ -7,6 +7,7 @@ import pytest
 import safetensors.torch
 import torch
 import torch.nn.functional as F
+import transformers
 from torch import nn
 
 import torch_kiln
@@ -231,3 +232,30 @@ def test_index_out_of_range_is_no_reason_to_fall_back():
 def test_bad_options(options, message):
     with pytest.raises(torch._dynamo.exc.BackendCompilerFailed, match=message):
         compiled(lambda x: x + 1, **options)(torch.ones(3))
+
+
+def test_hugging_faces_trainer(compiles, tmp_path):
+    torch_kiln.register_with_accelerate()
+    torch_kiln.register_with_accelerate()
+    config = transformers.GPT2Config(vocab_size=50, n_embd=16, n_layer=1, n_head=2, use_cache=False)
+    config.embd_pdrop = config.attn_pdrop = config.resid_pdrop = 0.0
+    start = transformers.GPT2LMHeadModel(config)
+    texts = [{"input_ids": x, "labels": x} for x in torch.randint(50, (8, 8))]
+
+    def trained(backend):
+        arguments = transformers.TrainingArguments(
+            tmp_path,
+            torch_compile_backend=backend,
+            optim="sgd",
+            learning_rate=0.1,
+            use_cpu=True,
+            save_strategy="no",
+        )
+        model = copy.deepcopy(start)
+        transformers.Trainer(model, arguments, train_dataset=texts).train()
+        return list(model.parameters())
+
+    expected = trained(None)
+    assert not compiles
+    assert_matches(trained("kiln"), expected)
+    assert compiles
