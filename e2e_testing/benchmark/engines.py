@@ -23,7 +23,7 @@ OURS = "torch-kiln"
 _BEST_IREE_FLAGS = [
     *("--iree-hal-target-device=local", "--iree-hal-local-target-device-backends=llvm-cpu"),
     *("--iree-llvmcpu-target-cpu=host", "--iree-opt-level=O2", "--iree-global-opt-data-tiling"),
-    *("--iree-global-opt-use-im2col-for-convs", "--iree-llvmcpu-stack-allocation-limit=100000"),
+    *("--iree-global-opt-use-im2col-for-convs", "--iree-llvmcpu-stack-allocation-limit=131072"),
 ]
 
 
