@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+from pathlib import Path
 
 import pytest
 import safetensors.torch
@@ -12,6 +13,7 @@ from torch import nn
 
 import torch_kiln
 from e2e_testing.framework import assert_matches, randomized
+from e2e_testing.trainees import STEPS, WithLoss
 from torch_kiln._dynamo import parts
 
 
@@ -126,6 +128,25 @@ def test_weights_mapped_from_a_file(tmp_path):
         assert_matches(fast(x), model(x))
         model[0].weight.data.add_(1)
     assert path.read_bytes() == saved
+
+
+@pytest.mark.parametrize("engine", ["backend", "compile_step"])
+@pytest.mark.parametrize("has_view", [False, True])
+def test_training_moves_weights_out_of_their_file(engine, has_view, tmp_path):
+    eager, path = WithLoss(nn.Linear(5, 3), lambda f, x: f(x).square().sum()), tmp_path / "a.safetensors"
+    safetensors.torch.save_file(eager.state_dict(), path)
+    model, first = copy.deepcopy(eager), eager.inner.weight.detach().clone()
+    model.load_state_dict(safetensors.torch.load_file(path), assign=True)
+    view = model.inner.weight.detach().numpy() if has_view else None
+    assert str(path) in Path("/proc/self/maps").read_text()
+    steps = [
+        STEPS[x](m, torch.optim.SGD(m.parameters(), 0.1)) for x, m in [(engine, model), ("eager", eager)]
+    ]
+    for x in torch.randn(2, 4, 5):
+        assert_matches(*(step(x) for step in steps))
+    assert_matches(model.state_dict(), eager.state_dict())
+    assert (str(path) in Path("/proc/self/maps").read_text()) == has_view
+    assert view is None or (view == first.numpy()).all()
 
 
 def test_graph_break_on_a_value(compiles):

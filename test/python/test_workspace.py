@@ -1,11 +1,13 @@
 """The memory that a program on the CPU keeps for its intermediate tensors."""
 
+import gc
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
 import torch_kiln
 from e2e_testing.framework import assert_matches
+from torch_kiln._runtime.workspace import _free_blocks
 
 
 def test_it_grows_with_the_input_and_survives_saving(tmp_path):
@@ -17,3 +19,25 @@ def test_it_grows_with_the_input_and_survives_saving(tmp_path):
     with ThreadPoolExecutor(3) as pool:
         assert_matches(list(pool.map(loaded, inputs)), [model(x) for x in inputs])
     assert 1 <= loaded._main_program().code.workspace_bytes() / (20000 * 256 * 4) < 1.1
+
+
+def test_programs_share_it_until_one_is_dropped():
+    models = [
+        torch.nn.Sequential(torch.nn.Linear(4, width), torch.nn.Linear(width, 3)).requires_grad_(False)
+        for width in (256, 1024)
+    ]
+    x, rows = torch.randn(3000, 4), {0: torch.export.Dim("rows")}
+    small, large = (torch_kiln.compile(model, (x,), dynamic_shapes=(rows,)) for model in models)
+    with ThreadPoolExecutor(2) as pool:
+        results = list(pool.map(lambda call: call(x), [small, large] * 10))
+    assert_matches(results, [model(x) for model in models] * 10)
+    (session,) = small._main_program().code._sessions.values()
+    blocks = _free_blocks(session.device)
+    blocks.clear()
+    for call in (small, large, small):
+        call(x)
+    assert [block.byte_length() for block in blocks] == [large._main_program().code.workspace_bytes()]
+    del large
+    gc.collect()
+    assert_matches(small(x), models[0](x))
+    assert [block.byte_length() for block in blocks] == [session.workspace.size]

@@ -12,6 +12,7 @@ from torch.fx import GraphModule
 from .._capture.settings import without_onednn
 from .._decompose.composites import our_expansions
 from .._decompose.gradients import BEFORE_PARTITION
+from .._mapped import own_mapped_memory
 from .frozen import WithFrozenWeights
 from .graph import CompiledGraph
 from .options import Options
@@ -47,6 +48,7 @@ def backend(
     """`mode` chooses among Inductor's settings, and means nothing here."""
     is_on_gpu = any(isinstance(x, torch.Tensor) and x.is_cuda for x in examples)
     settings = Options.parse(options or {}, "cuda" if is_on_gpu else "cpu")
+    own_mapped_memory(x for x in examples if type(x) is torch.nn.Parameter and x.layout == torch.strided)
 
     def for_training(graph: GraphModule, _: Sequence[Any]) -> Any:
         return _boxed(CompiledGraph(graph, settings))

@@ -6,11 +6,9 @@ takes the mark off before any write, and copies nothing while no clone exists.
 
 import contextlib
 import itertools
-import re
 import threading
 import weakref
 from collections.abc import Hashable, Iterator, Sequence
-from pathlib import Path
 
 import torch
 import xxhash
@@ -21,7 +19,6 @@ _is_marked, _address = torch._C._is_cow_tensor, torch._C._data_address  # type: 
 _NUMBERS = itertools.count()
 _GENERATIONS = weakref.WeakKeyDictionary[torch.UntypedStorage, int]()
 """A number that changes whenever the mark was found missing."""
-_MAPPINGS = weakref.WeakKeyDictionary[torch.UntypedStorage, torch.UntypedStorage]()
 _LOCK = threading.RLock()
 _renewals = 0
 
@@ -35,17 +32,6 @@ def _mark(weight: torch.Tensor) -> bool:
     except RuntimeError:
         return False
     return True
-
-
-def own_mapped_memory(weights: Sequence[torch.Tensor]) -> None:
-    """Copies the weights that are private mappings of a checkpoint, which cannot be marked."""
-    maps = Path("/proc/self/maps").read_text(errors="replace")
-    spans = [(int(x, 16), int(y, 16)) for x, y in re.findall(r"^(\w+)-(\w+) rw-p .* /", maps, re.MULTILINE)]
-    for weight in weights:
-        storage = weight.untyped_storage()
-        if not storage.resizable() and any(first <= _address(weight) < end for first, end in spans):
-            _MAPPINGS[storage] = storage.clone()
-            storage._swap_data_ptr_(_MAPPINGS[storage])  # type: ignore[attr-defined]
 
 
 def _place(weight: torch.Tensor) -> tuple[int, int]:

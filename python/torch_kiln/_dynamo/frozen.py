@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from .changes import Watch, only_reading, own_mapped_memory
+from .._mapped import own_mapped_memory
+from .changes import Watch, only_reading
 from .graph import CompiledGraph
 from .options import Options
 

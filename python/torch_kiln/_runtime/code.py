@@ -210,8 +210,9 @@ class Code:
         results = iree.VmVariantList(len(self._output_sizes) + 1)
         with session.lock:
             if session.workspace:
-                passed = [*passed, session.workspace.buffer_for(passed)]
-            session.context.invoke(self._function, argument_list(passed), results)
+                session.workspace.invoke(self._function, passed, results)
+            else:
+                session.context.invoke(self._function, argument_list(passed), results)
         return results
 
     def _check(self, status: Array) -> None:

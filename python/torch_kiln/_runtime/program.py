@@ -13,7 +13,7 @@ from .arrays import Array, Place
 from .hardware import Target
 from .interface import Interface, Symbols
 from .resident import Resident
-from .results import Spare
+from .results import Spare, are_large
 
 
 class Runnable(Protocol):
@@ -78,10 +78,11 @@ class Plan:
         self._outputs = list(zip(program.interface.output_shapes(symbols), dtypes, strict=True))
         read = [*(leaves[index] for index in self._tensors), *program.interface.state]
         self._has_complex = any(map(arrays.is_complex, [*dtypes, *map(arrays.dtype_name, read)]))
+        may_reuse = are_large(((x, dtype) for x, dtype in self._outputs if x is not None), self._place)
         self._makers = [
             None
             if shape is None or number in program.code.overwriting
-            else program.spares[number].maker(shape, dtype, self._place)
+            else program.spares[number].maker(shape, dtype, self._place, may_reuse)
             for number, (shape, dtype) in enumerate(self._outputs)
         ]
         interface = program.interface

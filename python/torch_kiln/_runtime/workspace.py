@@ -1,5 +1,8 @@
-"""Memory for a program's intermediate tensors, kept from one call to the next."""
+"""Memory for programs' intermediate tensors, kept from one call to the next."""
 
+import collections
+import functools
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,23 +19,43 @@ def argument_list(references: Sequence[Any]) -> Any:
     return arguments
 
 
+@functools.cache
+def _free_blocks(device: Device) -> collections.deque[Any]:
+    """Programs that run in turn, such as a forward and a backward graph, share one."""
+    return collections.deque()
+
+
 class Workspace:
     def __init__(self, device: Device, context: Any, size_function: Any) -> None:
         self._device, self._context, self._size_function = device, context, size_function
         self._shapes: list[Any] | None = None
-        self._allocate(1)
+        self._free, self._placeholder = _free_blocks(device), self._allocate(1)
+        self.size = 1
+        # The programs that remain may need less.
+        weakref.finalize(self, self._free.clear).atexit = False
 
-    def _allocate(self, size: int) -> None:
-        self._buffer = self._device.view(arrays.empty((size,), "uint8")).get_buffer()
-        self.size = size
+    def _allocate(self, size: int) -> Any:
+        return self._device.view(arrays.empty((size,), "uint8")).get_buffer()
 
-    def buffer_for(self, passed: Sequence[Any]) -> Any:
-        """`passed` are the call's other arguments."""
+    def _measure(self, passed: Sequence[Any]) -> None:
         shapes = [x.shape for x in passed if isinstance(x, iree.HalBufferView)]
         if shapes != self._shapes:
             answer = iree.VmVariantList(1)
-            self._context.invoke(self._size_function, argument_list([*passed, self._buffer]), answer)
-            if (needed := answer.get_variant(0)) > self.size:
-                self._allocate(needed)
-            self._shapes = shapes
-        return self._buffer
+            self._context.invoke(self._size_function, argument_list([*passed, self._placeholder]), answer)
+            self.size, self._shapes = max(self.size, answer.get_variant(0)), shapes
+
+    def _take(self) -> Any:
+        try:
+            block = self._free.pop()
+        except IndexError:
+            return self._allocate(self.size)
+        return block if block.byte_length() >= self.size else self._allocate(self.size)
+
+    def invoke(self, function: Any, passed: Sequence[Any], results: Any) -> None:
+        """`passed` are the call's other arguments."""
+        self._measure(passed)
+        block = self._take()
+        try:
+            self._context.invoke(function, argument_list([*passed, block]), results)
+        finally:
+            self._free.append(block)

@@ -12,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from .._backend.targets import toolchain_for
 from .._capture import Model
 from .._compile import compile_training
+from .._mapped import own_mapped_memory
 from ..errors import ArgumentError, CaptureError
 from .gradients import first_tensor, gradients
 from .optimizers import Update, form_of
@@ -70,6 +71,7 @@ def compile_step(
     @functools.lru_cache(maxsize=2)
     def compiled(_: Hashable) -> tuple[Update, Callable[..., Any]]:
         update = Update(optimizer)
+        own_mapped_memory(x for x in update.parameters if x.layout == torch.strided)
         whole = Model(_whole_step(model, update, max_grad_norm))
         whole.module = model.module
         return update, compile_training(whole, toolchain, dynamic_shapes, keep_ir)
