@@ -149,6 +149,14 @@ def test_training_moves_weights_out_of_their_file(engine, has_view, tmp_path):
     assert view is None or (view == first.numpy()).all()
 
 
+def test_gradients_become_grad_without_a_copy():
+    model, addresses = nn.Sequential(*(nn.Linear(256, 256) for _ in range(4))), {}
+    for weight in model.parameters():
+        weight.register_hook(lambda grad, key=weight: addresses.update({key: grad.data_ptr()}))
+    compiled(model)(torch.randn(64, 256)).sum().backward()
+    assert {weight: weight.grad.data_ptr() for weight in model.parameters()} == addresses
+
+
 def test_graph_break_on_a_value(compiles):
     def branching(x):
         y = x.sin()

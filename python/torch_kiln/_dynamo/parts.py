@@ -115,7 +115,7 @@ class CompiledPart:
         for number, (order, device) in enumerate(zip(self._output_orders, self._devices, strict=True)):
             if device and results[number].device != device:
                 results[number] = results[number].to(device)
-            if order:
-                # Autograd would forbid changing a view in place.
+            if device:
+                # Autograd forbids changing a view in place, and copies a gradient that IREE still holds.
                 results[number] = _restored(results[number], order).data
         return results
