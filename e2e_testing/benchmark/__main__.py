@@ -7,12 +7,13 @@ import os
 import tempfile
 from pathlib import Path
 
+import iree.runtime
 import torch
 import transformers
 
 from ..workloads import WORKLOADS
 from . import figures, machine, races, report, training
-from .engines import ENGINES, OURS, Subject
+from .engines import ENGINES, OURS, WORKER_STACK_FLAG, Subject
 from .timing import CALLS_PER_TURN
 
 SECTIONS = {
@@ -41,6 +42,7 @@ def _options() -> argparse.Namespace:
 @torch.no_grad()
 def main() -> None:
     options = _options()
+    iree.runtime.flags.parse_flags(WORKER_STACK_FLAG)
     settings = races.Settings(options.model or list(WORKLOADS), options.peer or PEERS, options.turns)
     results = {"machine": machine.description()}
     torch.set_num_threads(results["machine"]["threads"])

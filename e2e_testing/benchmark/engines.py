@@ -23,8 +23,10 @@ OURS = "torch-kiln"
 _BEST_IREE_FLAGS = [
     *("--iree-hal-target-device=local", "--iree-hal-local-target-device-backends=llvm-cpu"),
     *("--iree-llvmcpu-target-cpu=host", "--iree-opt-level=O2", "--iree-global-opt-data-tiling"),
-    *("--iree-global-opt-use-im2col-for-convs", "--iree-llvmcpu-stack-allocation-limit=131072"),
+    *("--iree-global-opt-use-im2col-for-convs", "--iree-llvmcpu-stack-allocation-limit=262144"),
 ]
+WORKER_STACK_FLAG = "--task_worker_stack_size=524288"
+"""torch-mlir's ViT overflows IREE's default stack. It must be set before the first device opens."""
 
 
 @dataclass
