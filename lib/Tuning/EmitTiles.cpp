@@ -7,6 +7,20 @@ namespace kiln {
 constexpr int64_t kMostUnrolled = 110;
 constexpr int64_t kStepsAtOnce = 4;
 
+static bool isFloatSum(const Stage &reduction) {
+  auto last = reduction.body->getTerminator()->getOperand(0).getDefiningOp<arith::AddFOp>();
+  return last && llvm::is_contained(last.getOperands(), reduction.body->getArguments().back());
+}
+
+/// The value that changes no sum, not even the sign of a zero.
+static TypedAttr emptySum(const Nest &nest) { return FloatAttr::get(nest.initial.getType(), -0.0); }
+
+static Values added(ImplicitLocOpBuilder &b, Values totals, const Values &parts) {
+  for (auto [total, part] : llvm::zip(totals, parts))
+    total = arith::AddFOp::create(b, total, part);
+  return totals;
+}
+
 static int64_t epilogueOperations(const Nest &nest) {
   int64_t count = 0;
   for (const Stage &stage : nest.epilogue)
@@ -217,18 +231,37 @@ Values TileCode::reduce(const Tile &tile, const Size &block, const Values &initi
     }
     return next;
   };
-  auto steps = [&](Shape at, Values next) {
-    if (isLong)
-      at[0] = at[0] * together;
+  auto steps = [&](const Shape &at, Values next) {
     if (s.prefetches)
       prefetchNextBlock(tile, positionOf(0, contiguousStrides(bounds), at), together);
     for (int64_t extra : llvm::seq(together))
       next = step(isLong ? Shape{at[0] + extra} : at, next);
     return next;
   };
-  // The short loops of a window would cost as much as their work.
-  return nested(isLong ? Shape{bounds[0] / together} : bounds, initial, steps,
-                loops.size() > 1 ? kMostUnrolled / std::ssize(initial) : 1);
+  // The outermost loop starts at `first`.
+  auto runLoops = [&](const Size &first, const Shape &counts, const Values &start) {
+    auto shifted = [&](Shape at, const Values &next) {
+      if (!at.empty())
+        at[0] = first + at[0] * together;
+      return steps(at, next);
+    };
+    // The short loops of a window would cost as much as their work.
+    return nested(isLong ? Shape{counts[0] / together} : counts, start, shifted,
+                  loops.size() > 1 ? kMostUnrolled / std::ssize(initial) : 1);
+  };
+  Size depth = product(bounds);
+  if (s.depthBlocks > 1 || !isFloatSum(*nest.reduction) ||
+      (depth.isStatic() && depth.staticValue() <= kDeepestPlainSum))
+    return runLoops(0, bounds, initial);
+  Size inner = product(ArrayRef(bounds).drop_front());
+  int64_t each =
+      inner.isStatic() ? llvm::divideCeilSigned(kTermsPerPartialSum, inner.staticValue()) : 1;
+  return repeat(0, ceilDiv(bounds[0], each), initial, [&](const Size &part, const Values &totals) {
+    Shape counts = bounds;
+    counts[0] = min(bounds[0] - part * each, each);
+    Values empty(totals.size(), splat(emptySum(nest)));
+    return added(b, totals, runLoops(part * each, counts, empty));
+  });
 }
 
 void TileCode::finishRow(const Shape &at, bool masked, function_ref<Value(int64_t)> sum) {
@@ -269,12 +302,17 @@ void TileCode::compute(const Tile &tile, const Size &block) {
   int64_t count = tile.height * s.vectors;
   bool isCut = s.depthBlocks > 1;
   Size slot = isCut ? tile.number * (s.tileRows * s.panelWidth()) : 0;
-  Values totals(count, splat(nest.initial));
-  if (isCut)
-    for (int64_t i : llvm::seq(count))
-      totals[i] =
-          arith::SelectOp::create(b, isAtMost(block, 0), totals[i], load(sums, slot + i * s.lanes));
-  totals = reduce(tile, block, totals);
+  auto soFar = [&] {
+    Values values(count, splat(nest.initial));
+    for (int64_t i : llvm::seq(isCut ? count : 0))
+      values[i] =
+          arith::SelectOp::create(b, isAtMost(block, 0), values[i], load(sums, slot + i * s.lanes));
+    return values;
+  };
+  bool isPartial = isCut && isFloatSum(*nest.reduction);
+  Values totals = reduce(tile, block, isPartial ? Values(count, splat(emptySum(nest))) : soFar());
+  if (isPartial)
+    totals = added(b, soFar(), totals);
 
   Size depth = product(reductionExtents());
   if (!isCut && tile.count.isStatic() && columns.isStatic() && depth.staticValue() <= kShortDepth &&

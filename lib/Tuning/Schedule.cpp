@@ -120,6 +120,8 @@ static int64_t chooseDepthBlocks(const Schedule &s, const Nest &nest) {
     return 1;
   int64_t depth = estimate(nest.iterations(nest.reductionLoops), 1);
   int64_t fewest = llvm::divideCeilSigned(depth * s.panelWidth() * kFloatBytes, kBlockBytes);
+  if (depth > kDeepestPlainSum)
+    fewest = std::max(fewest, llvm::divideCeilSigned(depth, kTermsPerPartialSum));
   for (int64_t blocks = fewest; blocks <= 2 * fewest; ++blocks)
     if (depth % blocks == 0)
       return blocks;

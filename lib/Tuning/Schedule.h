@@ -5,6 +5,9 @@
 
 namespace kiln {
 
+/// A large total rounds small terms away, so a deeper sum is made of partial sums.
+constexpr int64_t kDeepestPlainSum = 4096, kTermsPerPartialSum = 256;
+
 constexpr int64_t kCacheLineFloats = 16;
 /// After a longer reduction, the way in which a tile is written costs nothing to speak of.
 constexpr int64_t kShortDepth = 256;
