@@ -71,15 +71,18 @@ TRAINEES = {
 }
 
 
-def in_float64(trainee):
+def damped(trainee):
+    """In float64, at a rate of 1e-4. At 1e-3, the last bit of eager's weights moves its 19th loss by 1."""
+
     def draw_batch():
         return tuple(x.double() if x.is_floating_point() else x for x in trainee.draw_batch())
 
-    return Trainee(lambda: trainee.build().double(), draw_batch, trainee.optimizer)
+    optimizer = functools.partial(trainee.optimizer, lr=1e-4)
+    return Trainee(lambda: trainee.build().double(), draw_batch, optimizer)
 
 
 # Training ResNet-50 magnifies rounding errors: eager's own float32 soon parts from its float64.
-FULL_SIZE = {"distilgpt2": gpt2(4, 128, 0), "resnet50": in_float64(resnet(4, 64))}
+FULL_SIZE = {"distilgpt2": gpt2(4, 128, 0), "resnet50": damped(resnet(4, 64))}
 
 
 def train(trainee, engine):
