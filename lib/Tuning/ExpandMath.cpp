@@ -115,6 +115,16 @@ static Scalar float32Erf(Scalar x) {
   return withSignOf(((size > 3.92) | (result > 1)).select(x.like(1), result), x);
 }
 
+/// IREE's own is up to five steps off near 1, which leaves nothing of the gradient 1 - tanh².
+static Scalar float32Tanh(Scalar x) {
+  Scalar size = magnitude(x), square = x * x, isSmall = size < 0.8;
+  // Lambert's continued fraction, or 1 - 2 / (exp(2x) + 1). They share one division.
+  Scalar above = isSmall.select(size * square * (square * 14 + 315), x.like(2));
+  Scalar below =
+      isSmall.select((square * 15 + 420) * square + 945, (size * 2).apply<math::ExpOp>() + 1);
+  return withSignOf(isSmall.select(size, x.like(1)) - above / below, x);
+}
+
 /// The functions that need more than float32 to be exact, as well as float32 can do them.
 static Scalar withoutFloat64(ImplicitLocOpBuilder &b, Operation *op, Scalar x, Scalar y) {
   if (isa<math::SinOp, math::CosOp>(op))
@@ -148,8 +158,10 @@ static Scalar expand(ImplicitLocOpBuilder &b, Operation *op, bool hasFloat64) {
     return exactRemainder(b, x, y);
   if (from.isF32() && isa<math::ErfOp>(op))
     return float32Erf(x);
+  if (from.isF32() && isa<math::TanhOp>(op))
+    return float32Tanh(x);
   // IREE's own versions of these are fast, and as exact as eager's.
-  if (from.isF32() ? isa<math::ExpOp, math::LogOp, math::TanhOp>(op) : !from.isF64())
+  if (from.isF32() ? isa<math::ExpOp, math::LogOp>(op) : !from.isF64())
     return {};
   if (!isa<math::MathDialect>(op->getDialect()) && !isa<arith::RemFOp>(op))
     return {};
