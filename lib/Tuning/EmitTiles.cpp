@@ -8,8 +8,7 @@ constexpr int64_t kMostUnrolled = 110;
 constexpr int64_t kStepsAtOnce = 4;
 
 static bool isFloatSum(const Stage &reduction) {
-  auto last = reduction.body->getTerminator()->getOperand(0).getDefiningOp<arith::AddFOp>();
-  return last && llvm::is_contained(last.getOperands(), reduction.body->getArguments().back());
+  return isa_and_nonnull<arith::AddFOp>(combinerOf(*reduction.body));
 }
 
 /// The value that changes no sum, not even the sign of a zero.

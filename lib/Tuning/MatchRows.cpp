@@ -54,11 +54,10 @@ private:
   static bool readReduction(linalg::GenericOp op, Rows::Step &step) {
     auto fill = op.getOutputs()[0].getDefiningOp<linalg::FillOp>();
     Value total = op.getBody()->getArguments().back();
-    step.combiner = op.getBody()->getTerminator()->getOperand(0).getDefiningOp();
+    step.combiner = combinerOf(*op.getBody());
     return fill && total.getType().isF32() &&
-           matchPattern(fill.value(), m_Constant(&step.initial)) && total.hasOneUse() &&
-           *total.user_begin() == step.combiner &&
-           isa<arith::AddFOp, arith::MaximumFOp, arith::MinimumFOp>(step.combiner);
+           matchPattern(fill.value(), m_Constant(&step.initial)) &&
+           isa_and_nonnull<arith::AddFOp, arith::MaximumFOp, arith::MinimumFOp>(step.combiner);
   }
 
   bool add(linalg::GenericOp op) {

@@ -141,11 +141,8 @@ SmallVector<iree::Buffer> ScalarNest::inputs() const {
 }
 
 Operation *ScalarNest::combiner() const {
-  Value total = op.getBlock()->getArguments().back();
-  Operation *last = op.getBlock()->getTerminator()->getOperand(0).getDefiningOp();
-  bool joins = !inner.empty() && total.hasOneUse() && *total.user_begin() == last &&
-               last->hasOneUse() && arith::getNeutralElement(last);
-  return joins ? last : nullptr;
+  Operation *last = inner.empty() ? nullptr : combinerOf(*op.getBlock());
+  return last && arith::getNeutralElement(last) ? last : nullptr;
 }
 
 static Value read(iree::KernelBody &b, const ScalarNest::Source &source, const Shape &at) {

@@ -33,6 +33,12 @@ bool isCopy(Operation *op) {
          copy.getBlock()->getTerminator()->getOperand(0) == copy.getBlock()->getArgument(0);
 }
 
+Operation *combinerOf(Block &body) {
+  Value total = body.getArguments().back();
+  Operation *last = body.getTerminator()->getOperand(0).getDefiningOp();
+  return total.hasOneUse() && *total.user_begin() == last && last->hasOneUse() ? last : nullptr;
+}
+
 void lookUpInCopy(Value weight, Operation *copy,
                   function_ref<Shape(ImplicitLocOpBuilder &, const Shape &at)> place) {
   Block *body = weight.getParentBlock();

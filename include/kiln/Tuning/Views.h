@@ -24,6 +24,10 @@ Value checkedFlag(cf::AssertOp check);
 /// Whether `op` only rearranges or broadcasts the elements of its one input.
 bool isCopy(Operation *op);
 
+/// The op that joins a term to the total in a reduction's body. Null if the total has another use,
+/// as then the terms cannot be regrouped.
+Operation *combinerOf(Block &body);
+
 /// Makes lookups in the table `weight` read the result of `copy`, which holds its element `at` at
 /// `place(at)`. Tied embeddings are then stored once.
 void lookUpInCopy(Value weight, Operation *copy,
