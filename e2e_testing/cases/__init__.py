@@ -13,6 +13,7 @@ from . import (  # noqa: F401
     matrices,
     normalization,
     programs,
+    quantised,
     reductions,
     sorting,
     special,

@@ -22,6 +22,11 @@ def FoldBatchNorm : Pass<"torch-fold-batch-norm", "mlir::func::FuncOp"> {
   let summary = "Move inference batch norm into the weights of the convolution before it";
 }
 
+def IntegerContractions : Pass<"torch-integer-contractions", "mlir::func::FuncOp"> {
+  let summary = "Multiply and convolve the integers of dequantised tensors, and scale the sums";
+  let options = [Option<"groups", "groups", "bool", "true", "Also where scales vary by group along the depth">];
+}
+
 def FixSizes : Pass<"torch-fix-sizes", "mlir::func::FuncOp"> {
   let summary = "Give a function's first tensor arguments static sizes, which conversions carry through";
   let options = [ListOption<"sizes", "sizes", "std::string", "A shape like 2x3 for each, or - to leave one as it is">];
@@ -87,7 +92,8 @@ def HoistWeightWork : Pass<"kiln-hoist-weight-work", "mlir::ModuleOp"> {
   }];
   let options = [
     Option<"keepViews", "keep-views", "bool", "false", "Leave transposes and slices of weights for kernels to read through">,
-    Option<"shareTables", "share-tables", "bool", "false", "Look rows up in a weight's transpose, if that is stored anyway">
+    Option<"shareTables", "share-tables", "bool", "false", "Look rows up in a weight's transpose, if that is stored anyway">,
+    Option<"keepHalves", "keep-halves", "bool", "false", "Never widen matrices of 16-bit floats, as for those of bytes">
   ];
 }
 
@@ -109,6 +115,16 @@ def UpdateInPlace : Pass<"kiln-update-in-place", "mlir::func::FuncOp"> {
 def FuseElementwise : Pass<"kiln-fuse-elementwise", "mlir::func::FuncOp"> {
   let summary = "Turn named linalg ops into generic ones, and fuse chains of elementwise ops";
   let dependentDialects = !listconcat(linalgDialects, ["mlir::affine::AffineDialect"]);
+}
+
+def DecodeInKernels : Pass<"kiln-decode-in-kernels", "mlir::func::FuncOp"> {
+  let summary = "Let contractions and lookups widen or dequantise the weights that they read";
+  let dependentDialects = linalgDialects;
+}
+
+def WidenBytes : Pass<"kiln-widen-bytes", "mlir::func::FuncOp"> {
+  let summary = "Store the int8 inputs of contractions as int16, which CPUs multiply in pairs";
+  let dependentDialects = linalgDialects;
 }
 
 def GenerateCpuKernels : Pass<"kiln-generate-cpu-kernels", "mlir::ModuleOp"> {

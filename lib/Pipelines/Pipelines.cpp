@@ -71,13 +71,17 @@ static void buildTorchBackendPipeline(OpPassManager &pm, const TorchBackendOptio
   addCleanup(pm);
 }
 
-static void buildLinalgPipeline(OpPassManager &pm) {
+static void addLinalgConversion(OpPassManager &pm, const IntegerContractionsOptions &integers) {
+  addCleanup(pm);
+  pm.addNestedPass<func::FuncOp>(createIntegerContractions(integers));
   addCleanup(pm);
   pm.addNestedPass<func::FuncOp>(createConvertTorchToLinalg());
   pm.addPass(createFuncBackendTypeConversion());
   pm.addNestedPass<func::FuncOp>(createFinalizingBackendTypeConversion());
   addCleanup(pm);
 }
+
+static void buildLinalgPipeline(OpPassManager &pm) { addLinalgConversion(pm, {}); }
 
 static void buildTosaConversion(OpPassManager &pm, const TosaOptions &options) {
   OpPassManager &functions =
@@ -90,6 +94,7 @@ static void buildTosaPipeline(OpPassManager &pm, const TosaOptions &options) {
   pm.addPass(createInlinerPass());
   pm.addNestedPass<func::FuncOp>(createCSEPass());
   pm.addNestedPass<func::FuncOp>(createFoldBatchNorm());
+  pm.addNestedPass<func::FuncOp>(createIntegerContractions());
   addCleanup(pm);
   pm.addNestedPass<func::FuncOp>(createConvertTorchForTosa({options.checkValues}));
   pm.addPass(createFuncBackendTypeConversion());
@@ -109,7 +114,8 @@ static void addLinalgToRun(OpPassManager &pm) {
   pm.addPass(createInlinerPass());
   pm.addNestedPass<func::FuncOp>(createCSEPass());
   pm.addNestedPass<func::FuncOp>(createFoldBatchNorm());
-  buildLinalgPipeline(pm);
+  // Dequantising groups inside a float kernel is quicker than storing each group's sums.
+  addLinalgConversion(pm, {.groups = false});
   pm.addNestedPass<func::FuncOp>(createSkipUnusedRows());
 }
 
@@ -125,13 +131,20 @@ static void addTosaToLinalg(OpPassManager &pm) {
   addCleanup(pm);
 }
 
+static void addFusion(OpPassManager &pm) {
+  pm.addNestedPass<func::FuncOp>(createFuseElementwise());
+  pm.addNestedPass<func::FuncOp>(createDecodeInKernels());
+}
+
 static void buildCpuPipeline(OpPassManager &pm, const CpuOptions &options) {
   (options.fromTosa ? addTosaToLinalg : addLinalgToRun)(pm);
   // Hoisting comes before fusion, which would mix work on weights into the kernels,
   // and again at the end, for the packing that the kernels need. TOSA has its @prepare already.
   if (!options.fromTosa)
-    pm.addPass(createHoistWeightWork({.keepViews = true}));
-  pm.addNestedPass<func::FuncOp>(createFuseElementwise());
+    pm.addPass(createHoistWeightWork({.keepViews = true, .keepHalves = true}));
+  pm.addNestedPass<func::FuncOp>(createWidenBytes());
+  addCleanup(pm);
+  addFusion(pm);
   pm.addNestedPass<func::FuncOp>(createExpandMath());
   addCleanup(pm);
   if (!options.fromTosa)
@@ -140,7 +153,7 @@ static void buildCpuPipeline(OpPassManager &pm, const CpuOptions &options) {
       createGenerateCpuKernels({options.vectorBits, options.vectorRegisters, options.threads}));
   addCleanup(pm);
   if (!options.fromTosa)
-    pm.addPass(createHoistWeightWork());
+    pm.addPass(createHoistWeightWork({.keepHalves = true}));
   addCleanup(pm);
   pm.addPass(createGenerateScalarKernels());
   addCleanup(pm);
@@ -154,9 +167,9 @@ static void buildGpuPipeline(OpPassManager &pm, const GpuOptions &options) {
       createTileForTensorCores({llvm::to_vector(options.tensorCores), !options.isVulkan}));
   addCleanup(pm);
   if (!options.fromTosa)
-    pm.addPass(createHoistWeightWork({.shareTables = true}));
+    pm.addPass(createHoistWeightWork({.shareTables = true, .keepHalves = true}));
   pm.addPass(createRefuseMissingTypes({lacks}));
-  pm.addNestedPass<func::FuncOp>(createFuseElementwise());
+  addFusion(pm);
   pm.addNestedPass<func::FuncOp>(createExpandMath(
       {!llvm::is_contained(lacks, "float64") && !llvm::is_contained(lacks, "int64")}));
   addCleanup(pm);

@@ -1,5 +1,6 @@
 #include "kiln/Passes.h"
 #include "kiln/Transforms/Complex.h"
+#include "kiln/Transforms/Quantised.h"
 
 namespace kiln {
 #define GEN_PASS_DEF_DECOMPOSECOMPLEXOPS
@@ -18,6 +19,7 @@ const Decompositions &decompositions() {
     addLayerDecompositions(rules);
     addNormalizationDecompositions(rules);
     addGradientDecompositions(rules);
+    addQuantisedDecompositions(rules);
     return rules;
   }();
   return all;
@@ -87,6 +89,9 @@ struct DecomposeComplexOps : impl::DecomposeComplexOpsBase<DecomposeComplexOps> 
   using Base::Base;
 
   bool isLegal(Operation *op) {
+    // A later pipeline makes integer arithmetic of these.
+    if (isQuantize(op) || isDequantize(op) || torch::operatorName(op) == "aten._int_mm")
+      return true;
     return llvm::any_of(legalOps, [&](StringRef name) {
       name.consume_front("torch.");
       return name == torch::operatorName(op);

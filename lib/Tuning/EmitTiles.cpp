@@ -6,6 +6,8 @@ namespace kiln {
 /// The most vector operations that a reduction's steps, or an epilogue, are unrolled to.
 constexpr int64_t kMostUnrolled = 110;
 constexpr int64_t kStepsAtOnce = 4;
+/// So many sums keep both multiply-add units busy.
+constexpr size_t kFewestSums = 8;
 
 static bool isFloatSum(const Stage &reduction) {
   return isa_and_nonnull<arith::AddFOp>(combinerOf(*reduction.body));
@@ -31,25 +33,26 @@ TiledNest::TiledNest(Nest given, View written, const CpuTarget &target, int64_t 
     : nest(std::move(given)), output(std::move(written)) {
   // A band's scratch memory holds only some of the columns, so its rows never continue them.
   simplifyLoops(nest, output, /*keepsColumns=*/bandRows > 0);
-  s = chooseSchedule(nest, target, bandRows);
+  depth = nest.iterations(nest.reductionLoops);
+  Words words = formWords(nest);
+  s = chooseSchedule(nest, words, target, bandRows);
 }
 
 SmallVector<iree::Buffer> TiledNest::buffers() const {
   auto all = llvm::map_to_vector(nest.inputs, [](const View &view) { return view.buffer; });
-  if (s.packs)
-    all[*nest.shared] = packed;
+  for (const auto &[input, buffer] : packed)
+    all[input] = buffer;
   llvm::erase_if(all, [](const iree::Buffer &buffer) { return !buffer.type; });
   return all;
 }
 
 Size TiledNest::operations() const {
   int64_t each = nest.reduction ? floatOperations(*nest.reduction->body) : 0;
-  return s.batches * s.rows * s.columns *
-         (nest.iterations(nest.reductionLoops) * each + epilogueOperations(nest));
+  return s.batches * s.rows * s.columns * (depth * each + epilogueOperations(nest));
 }
 
 std::string TiledNest::sizes() const {
-  Shape all{s.batches, s.rows, s.columns, nest.iterations(nest.reductionLoops)};
+  Shape all{s.batches, s.rows, s.columns, depth};
   auto text = [](const Size &size) {
     return size.isStatic() ? std::to_string(size.staticValue()) : "D";
   };
@@ -59,15 +62,16 @@ std::string TiledNest::sizes() const {
 TileCode::TileCode(iree::KernelBody &b, const TiledNest &tiled, const Size &batch)
     : PanelCode(b, tiled), output(import(tiled.output)), batchPanel(batch * b.import(s.panels)) {
   for (int64_t index : llvm::seq(std::ssize(nest.inputs))) {
-    if (!isPacked(index)) {
+    if (!tiled.isPacked(index)) {
       inputs.push_back(import(nest.inputs[index]));
       continue;
     }
     Shape strides(extents.size(), 0);
-    for (auto [loop, step] : llvm::zip(nest.reductionLoops, contiguousStrides(reductionExtents())))
-      strides[loop] = step * s.panelWidth();
+    Loops loops = tiled.packedLoops(index);
+    for (auto [loop, step] : llvm::zip(loops, contiguousStrides(extentsOf(loops))))
+      strides[loop] = step * tiled.packedWidth(index);
     strides[nest.vectorLoop] = 1;
-    inputs.push_back({b.memory(tiled.packed.value), 0, strides});
+    inputs.push_back({b.memory(tiled.packed.at(index).value), 0, strides});
   }
   Shape batchAt = unflatten(batch, s.batchLoops);
   for (Memory &memory : llvm::concat<Memory>(inputs, MutableArrayRef(output)))
@@ -82,11 +86,14 @@ void TileCode::run(const Span &panels, const Span &rows) {
   auto eachBlock = [&](function_ref<void(const Size &)> body) {
     repeat(panels.first, panels.end, [&](const Size &panel) {
       column = firstColumn(panel);
-      Size start = (batchPanel + panel) * panelElements();
-      if (s.packs)
-        inputs[*nest.shared].offset = start;
+      for (int64_t input : llvm::seq(std::ssize(inputs)))
+        if (tiled.isPacked(input))
+          inputs[input].offset = (batchPanel + panel) * panelElements(input);
       repeat(0, s.depthBlocks, [&](const Size &block) {
-        upcoming = start + min((block + 1) * blockDepth() * s.panelWidth(), panelElements());
+        if (s.prefetches)
+          upcoming = inputs[*nest.shared].offset +
+                     min((block + 1) * blockDepth() * tiled.packedWidth(*nest.shared),
+                         panelElements(*nest.shared));
         body(block);
       });
     });
@@ -142,8 +149,8 @@ void TileCode::eachTile(const Span &rows, function_ref<void(const Tile &)> body)
 Value TileCode::read(int64_t input, const Size &row, int64_t vector, bool masked) {
   const Memory &memory = inputs[input];
   const Size &step = memory.strides[nest.vectorLoop];
-  return load(memory.memref, row + ((isPacked(input) ? 0 : column) + vector * s.lanes) * step, step,
-              masked && !isPacked(input) && !step.is(0) ? maskOf(vector) : Value());
+  return load(memory.memref, row + ((tiled.isPacked(input) ? 0 : column) + vector * s.lanes) * step,
+              step, masked && !tiled.isPacked(input) && !step.is(0) ? maskOf(vector) : Value());
 }
 
 /// The reduction loops, where those that run through memory as one are merged.
@@ -152,7 +159,7 @@ std::pair<Loops, Shape> TileCode::mergedReduction() {
   Shape bounds;
   for (int64_t loop : nest.reductionLoops) {
     Size bound = extents[loop];
-    if (!loops.empty() && llvm::all_of(inputs, [&](const Memory &memory) {
+    if (!loops.empty() && !s.words.isOdd && llvm::all_of(inputs, [&](const Memory &memory) {
           return continues(memory.strides[loops.back()], memory.strides[loop], bound);
         })) {
       loops.pop_back();
@@ -165,14 +172,15 @@ std::pair<Loops, Shape> TileCode::mergedReduction() {
 }
 
 void TileCode::prefetch(const Memory &memory, const Size &position, int64_t count, int locality) {
-  for (int64_t part = 0; part < count; part += kCacheLineFloats)
+  int64_t line = 8 * kCacheLineBytes / getElementTypeOrSelf(memory.memref).getIntOrFloatBitWidth();
+  for (int64_t part = 0; part < count; part += line)
     memref::PrefetchOp::create(b, memory.memref, (position + part).materialize(b),
                                /*isWrite=*/false, locality, /*isDataCache=*/true);
 }
 
 /// The tiles of a work item each fetch their share of it. This is for `count` steps from `step`.
 void TileCode::prefetchNextBlock(const Tile &tile, const Size &step, int64_t count) {
-  Size width = s.panelWidth(), share = ceilDiv(width, tiles);
+  Size width = tiled.packedWidth(*nest.shared), share = ceilDiv(width, tiles);
   prefetch(inputs[*nest.shared],
            upcoming + min(tile.number * share, width - share) * blockDepth() + step * share,
            count * (share.isStatic() ? share.staticValue() : kCacheLineFloats / 2), 2);
@@ -211,48 +219,57 @@ Values TileCode::reduce(const Tile &tile, const Size &block, const Values &initi
   }
 
   // A long loop takes several steps at a time.
-  bool isLong = loops.size() == 1 && bounds[0].staticValue() >= 32 * kStepsAtOnce &&
-                (bounds[0] % kStepsAtOnce).is(0);
+  bool isLong = !loops.empty() && s.words.terms() == 1 && (bounds.back() % kStepsAtOnce).is(0) &&
+                bounds.back().staticValue() >= (nest.scales.empty() ? 32 : 4) * kStepsAtOnce &&
+                (loops.size() == 1 || !nest.scales.empty());
   int64_t together = isLong ? kStepsAtOnce : 1;
-  auto step = [&](const Shape &at, Values next) {
-    // An input that does not vary along the rows, or along the lanes, is loaded once for them.
-    DenseMap<std::tuple<int64_t, int64_t, int64_t>, Value> loaded;
-    for (int64_t i : llvm::seq(std::ssize(next))) {
-      next[i] = evaluate(*nest.reduction, next[i], [&](int64_t input) {
-        int64_t row = input == nest.shared ? 0 : i / s.vectors;
-        int64_t vector = inputs[input].strides[nest.vectorLoop].is(0) ? 0 : i % s.vectors;
-        Value &value = loaded[{input, row, vector}];
-        if (!value)
-          value = read(input, starts[input][row] + distance(inputs[input], loops, at), vector,
-                       !columns.isStatic());
-        return value;
-      });
+  auto step = [&](const Shape &at, const Values &totals) {
+    auto position = [&](int64_t input, int64_t row) {
+      Size early = nest.isShared(input) || at.empty() ? 0 : overlap(at.back());
+      return starts[input][row] + distance(inputs[input], loops, at) - early;
+    };
+    return s.words.steps == Words::kPair ? addPairs(position, totals)
+                                         : addTerms(position, totals, tile.height);
+  };
+  auto steps = [&](Shape at, Values next) {
+    if (s.prefetches)
+      prefetchNextBlock(tile, positionOf(0, contiguousStrides(bounds), at), together);
+    for (int64_t extra = 0; extra < together; ++extra) {
+      next = step(at, next);
+      if (together > 1)
+        at.back() = at.back() + 1;
     }
     return next;
   };
-  auto steps = [&](const Shape &at, Values next) {
-    if (s.prefetches)
-      prefetchNextBlock(tile, positionOf(0, contiguousStrides(bounds), at), together);
-    for (int64_t extra : llvm::seq(together))
-      next = step(isLong ? Shape{at[0] + extra} : at, next);
-    return next;
-  };
   // The outermost loop starts at `first`.
-  auto runLoops = [&](const Size &first, const Shape &counts, const Values &start) {
+  auto runLoops = [&](const Size &first, Shape counts, Values sums) {
     auto shifted = [&](Shape at, const Values &next) {
-      if (!at.empty())
-        at[0] = first + at[0] * together;
+      if (!at.empty()) {
+        at.back() = at.back() * together;
+        at[0] = first + at[0];
+      }
       return steps(at, next);
     };
+    if (isLong)
+      counts.back() = counts.back() / together;
+    // Each sum waits for its last term, so a small tile takes turns through several sets of them.
+    size_t count = sums.size();
+    if (together * s.words.terms() > 1 && isFloatSum(*nest.reduction) && count <= kFewestSums / 2)
+      sums.resize(kFewestSums / count * count, splat(emptySum(nest)));
     // The short loops of a window would cost as much as their work.
-    return nested(isLong ? Shape{counts[0] / together} : counts, start, shifted,
-                  loops.size() > 1 ? kMostUnrolled / std::ssize(initial) : 1);
+    sums = nested(
+        counts, sums, shifted,
+        loops.size() > 1 ? kMostUnrolled / (std::ssize(initial) * together * s.words.terms()) : 1);
+    Values totals(sums.begin(), sums.begin() + count);
+    for (size_t set = count; set < sums.size(); set += count)
+      totals = added(b, totals, Values(ArrayRef(sums).slice(set, count)));
+    return totals;
   };
-  Size depth = product(bounds);
+  Size depth = product(bounds) * s.words.terms();
   if (s.depthBlocks > 1 || !isFloatSum(*nest.reduction) ||
       (depth.isStatic() && depth.staticValue() <= kDeepestPlainSum))
     return runLoops(0, bounds, initial);
-  Size inner = product(ArrayRef(bounds).drop_front());
+  Size inner = product(ArrayRef(bounds).drop_front()) * s.words.terms();
   int64_t each =
       inner.isStatic() ? llvm::divideCeilSigned(kTermsPerPartialSum, inner.staticValue()) : 1;
   return repeat(0, ceilDiv(bounds[0], each), initial, [&](const Size &part, const Values &totals) {

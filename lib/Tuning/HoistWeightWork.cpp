@@ -32,8 +32,8 @@ namespace {
 
 class Hoister {
 public:
-  Hoister(func::FuncOp forward, func::FuncOp prepare, bool keepViews)
-      : forward(forward), prepare(prepare), keepViews(keepViews) {}
+  Hoister(func::FuncOp forward, func::FuncOp prepare, bool keepViews, bool keepHalves)
+      : forward(forward), prepare(prepare), keepViews(keepViews), keepHalves(keepHalves) {}
 
   void run() {
     Block &body = forward.front();
@@ -60,13 +60,44 @@ public:
 private:
   bool isKnown(Value value) { return isWeight(value) || known.contains(value.getDefiningOp()); }
 
-  /// Whether `op` turns quantised weights into something wider.
-  bool expandsQuantised(Operation *op) {
-    auto isQuantised = [](Value value) {
-      Type element = getElementTypeOrSelf(value);
-      return bytesOf(value) > 0 && element.isInteger(8);
-    };
-    return llvm::any_of(inputsOf(op), isQuantised) && !llvm::all_of(op->getResults(), isQuantised);
+  /// The bits of an element, if `value` is of a kind that is stored no wider than it is.
+  std::optional<unsigned> narrowBits(Value value) const {
+    if (bytesOf(value) == 0)
+      return std::nullopt;
+    auto type = cast<RankedTensorType>(value.getType());
+    bool isHalfMatrix = isa<FloatType>(type.getElementType()) &&
+                        type.getElementTypeBitWidth() == 16 &&
+                        llvm::count_if(type.getShape(), [](int64_t size) { return size > 1; }) > 1;
+    if (type.getElementType().isInteger(8) || (keepHalves && isHalfMatrix))
+      return type.getElementTypeBitWidth();
+    return std::nullopt;
+  }
+
+  /// Notes whether storing the result of `op` would take more than its narrow sources do.
+  void noteExpansion(Operation *op) {
+    auto formula = dyn_cast<linalg::LinalgOp>(op);
+    if (op->getNumResults() != 1 || bytesOf(op->getResult(0)) == 0 || iree::isDispatch(op))
+      return;
+    auto type = cast<RankedTensorType>(op->getResult(0).getType());
+    for (Value input : inputsOf(op)) {
+      auto earlier = expanded.find(input);
+      std::optional<unsigned> bits =
+          earlier != expanded.end() ? earlier->second : narrowBits(input);
+      if (!bits)
+        continue;
+      // A sum over the weights is small, or is the correction for a zero point.
+      if (formula && formula.getNumReductionLoops() > 0 &&
+          (type.getElementType().isInteger() ||
+           type.getNumElements() < cast<ShapedType>(input.getType()).getNumElements()))
+        continue;
+      // Two formulas on the same bytes, as for their two nibbles, would double them.
+      if (formula && !isCopy(op) && getElementTypeOrSelf(input).isInteger(8) && !input.hasOneUse())
+        bits = 0;
+      if (type.getElementTypeBitWidth() > *bits) {
+        unsigned &fewest = expanded.try_emplace(op->getResult(0), *bits).first->second;
+        fewest = std::min(fewest, *bits);
+      }
+    }
   }
 
   bool canRunAhead(Operation *op) {
@@ -74,8 +105,9 @@ private:
     // The TOSA ops that a conversion has made so far are not yet valid on their own.
     if (!(iree::isDispatch(op) || isMemoryEffectFree(op)) ||
         op->getName().getDialectNamespace() == "tosa" || op->hasTrait<OpTrait::IsTerminator>() ||
-        !llvm::all_of(inputs, [&](Value input) { return isKnown(input); }) || expandsQuantised(op))
+        !llvm::all_of(inputs, [&](Value input) { return isKnown(input); }))
       return false;
+    noteExpansion(op);
     // Small tables such as masks may be stored; otherwise memory must not grow by much.
     int64_t budget = 4 << 20;
     for (Value input : inputs)
@@ -88,6 +120,8 @@ private:
 
   /// Whether doing `op` at each call costs nothing, because its users absorb it.
   bool isFree(Operation *op) {
+    if (op->getNumResults() == 1 && expanded.contains(op->getResult(0)))
+      return true;
     if (isa<arith::ConstantOp, tensor::EmptyOp, linalg::FillOp, tensor::CastOp,
             tensor::ExpandShapeOp, tensor::CollapseShapeOp>(op) ||
         llvm::all_of(op->getResults(), [](Value x) { return bytesOf(x) == 0; }))
@@ -142,7 +176,9 @@ private:
   }
 
   func::FuncOp forward, prepare;
-  bool keepViews;
+  bool keepViews, keepHalves;
+  /// What may serve work ahead of time, but is never stored; with the bits of its narrow source.
+  DenseMap<Value, unsigned> expanded;
   DenseSet<Operation *> known;
   DenseSet<Value> visited;
   SmallVector<Value> hoisted;
@@ -173,7 +209,7 @@ struct HoistWeightWork : impl::HoistWeightWorkBase<HoistWeightWork> {
     }
     if (shareTables)
       lookUpInTransposes(forward);
-    Hoister(forward, prepare, keepViews).run();
+    Hoister(forward, prepare, keepViews, keepHalves).run();
     if (prepare.getNumResults() == 0)
       prepare.erase();
   }

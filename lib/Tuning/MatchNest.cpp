@@ -15,7 +15,8 @@ Size Nest::iterations(const Loops &loops) const {
 }
 
 static bool isStorable(Type element) {
-  return element.isF32() || element.isF16() || (isa<IntegerType>(element) && !element.isInteger(1));
+  return element.isF32() || element.isF16() || element.isBF16() ||
+         (isa<IntegerType>(element) && !element.isInteger(1));
 }
 
 bool isVectorizable(linalg::GenericOp op) {
@@ -31,6 +32,19 @@ bool isVectorizable(linalg::GenericOp op) {
            return (inner.hasTrait<OpTrait::Vectorizable>() || isa<linalg::YieldOp>(inner)) &&
                   llvm::all_of(inner.getOperands(), isAvailable);
          });
+}
+
+bool sumsByteProducts(Block &body) {
+  auto widened = [&](unsigned index) {
+    return m_Op<arith::ExtSIOp>(matchers::m_Val(body.getArgument(index)));
+  };
+  Operation *last = body.getTerminator()->getOperand(0).getDefiningOp();
+  if (body.getNumArguments() != 3 || !last || !body.getArgument(2).getType().isInteger(32) ||
+      !m_Op<arith::AddIOp>(matchers::m_Val(body.getArgument(2)),
+                           m_Op<arith::MulIOp>(widened(0), widened(1)))
+           .match(last))
+    return false;
+  return body.getArgument(0).getType().isInteger(8) || body.getArgument(1).getType().isInteger(8);
 }
 
 Operation *onlyUser(Value value) {
@@ -120,7 +134,7 @@ private:
         !op.getIndexingMapsArray().back().isProjectedPermutation())
       return false;
     auto fill = op.getOutputs()[0].getDefiningOp<linalg::FillOp>();
-    if (reduces && (!fill || !fill.value().getType().isF32() ||
+    if (reduces && (!fill || !(fill.value().getType().isF32() || sumsByteProducts(*op.getBody())) ||
                     !matchPattern(fill.value(), m_Constant(&nest.initial))))
       return false;
 
@@ -162,18 +176,24 @@ private:
       return !map.isProjectedPermutation(/*allowZeroInResults=*/true);
     };
     auto maps = op.getIndexingMapsArray();
-    if (nest.reduction && nest.inputs.size() == 2 && op.getNumDpsInputs() == 2) {
+    bool decodes = op->hasAttr(kDecodesAttribute) && nest.inputs.size() >= 2 && nest.reduction &&
+                   nest.reduction->sources[0] == 0;
+    if (decodes || (nest.reduction && nest.inputs.size() == 2 && op.getNumDpsInputs() == 2)) {
       // Sharing the weights lets them be packed once, ahead of time.
       bool sharesFirst =
-          hasWindow(maps[1]) || (!hasWindow(maps[0]) && isWeight(nest.inputs[0].buffer.value) &&
-                                 !isWeight(nest.inputs[1].buffer.value));
+          !decodes &&
+          (hasWindow(maps[1]) || (!hasWindow(maps[0]) && isWeight(nest.inputs[0].buffer.value) &&
+                                  !isWeight(nest.inputs[1].buffer.value)));
       nest.shared = sharesFirst ? 0 : 1;
+      nest.scales = llvm::to_vector(llvm::seq<int64_t>(2, std::ssize(nest.inputs)));
       nest.sharesWeights = isWeight(nest.inputs[*nest.shared].buffer.value);
       const View &shared = nest.inputs[*nest.shared], &other = nest.inputs[1 - *nest.shared];
       auto isColumn = [&](int64_t loop) {
         return other.strides[loop].is(0) && !shared.strides[loop].is(0);
       };
-      auto isChannel = [&](int64_t loop) { return other.strides[loop].is(1); };
+      auto isChannel = [&](int64_t loop) {
+        return other.strides[loop].is(1) && !(decodes && shared.strides[loop].is(0));
+      };
       return pickVectorLoop(isColumn) ||
              (llvm::any_of(maps, hasWindow) && pickVectorLoop(isChannel));
     }

@@ -5,41 +5,69 @@ namespace kiln {
 
 namespace {
 
-/// Copies one panel of the shared input. The result is [batch, panel, reduction, column].
+/// Copies one panel of a shared input. The result is [batch, panel, reduction, column].
 class PackCode : PanelCode {
 public:
   using PanelCode::PanelCode;
 
-  void emit() {
-    Memory source = import(nest.inputs[*nest.shared]);
+  void emit(int64_t input) {
+    Memory source = import(nest.inputs[input]);
     Value packed = b.memory({});
-    Shape bounds = reductionExtents(), steps = contiguousStrides(bounds);
+    Loops loops = tiled.packedLoops(input);
+    Shape bounds = extentsOf(loops), steps = contiguousStrides(bounds);
     Size item = b.item(), batch = item, first = firstColumn(b.peel(batch, b.import(s.panels)));
     Size base = source.offset + distance(source, s.batchLoops, unflatten(batch, s.batchLoops));
-    VectorType type = vectorOf(getElementTypeOrSelf(packed));
+    int64_t each = tiled.packedWidth(input) / s.panelWidth();
 
     nested(bounds, {}, [&](const Shape &at, const Values &) {
-      Size from = base + distance(source, nest.reductionLoops, at), row = item * product(bounds);
-      for (auto [index, step] : llvm::zip(at, steps))
-        row = row + index * step;
+      Size from = base + distance(source, loops, at),
+           row = positionOf(item * product(bounds), steps, at);
       for (int64_t start = 0; start < s.panelWidth(); start += s.lanes) {
-        Value vector;
-        if (source.strides[nest.vectorLoop].is(1)) {
-          vector = load(source.memref, from + first + start, 1,
-                        columns.isStatic() ? Value() : mask(columns - first - start));
-        } else {
-          Values elements;
-          for (int64_t lane : llvm::seq(start, start + s.lanes)) {
-            Size column = columns.isStatic() ? first + lane : min(first + lane, columns - 1);
-            Size index = from + column * source.strides[nest.vectorLoop];
-            elements.push_back(memref::LoadOp::create(b, source.memref, index.materialize(b)));
-          }
-          vector = vector::FromElementsOp::create(b, type, elements);
-        }
-        store(vector, packed, row * s.panelWidth() + start);
+        auto across = [&](const Size &position) {
+          return readAcross(source, position, first + start);
+        };
+        Value vector = input == nest.shared && s.words.steps > 1
+                           ? joined(source, from, at.back(), across)
+                           : across(from);
+        store(vector, packed, (row * s.panelWidth() + start) * each);
       }
       return Values();
     });
+  }
+
+private:
+  Value readAcross(const Memory &source, const Size &position, const Size &first) {
+    const Size &stride = source.strides[nest.vectorLoop];
+    if (stride.is(1))
+      return load(source.memref, position + first, 1,
+                  columns.isStatic() ? Value() : mask(columns - first));
+    Values elements;
+    for (int64_t lane : llvm::seq(s.lanes)) {
+      Size column = columns.isStatic() ? first + lane : min(first + lane, columns - 1);
+      elements.push_back(
+          memref::LoadOp::create(b, source.memref, (position + column * stride).materialize(b)));
+    }
+    return vector::FromElementsOp::create(b, vectorOf(elements[0].getType()), elements);
+  }
+
+  /// Word number `word` of each column, from its first step on.
+  Value joined(const Memory &source, const Size &from, const Size &word,
+               function_ref<Value(const Size &)> across) {
+    auto levels = [&](int64_t step) {
+      return across(from + (step - overlap(word)) * source.strides[s.words.loop]);
+    };
+    auto number = [&](int64_t value) { return splat(b.getIntegerAttr(s.words.type, value)); };
+    Value words = number(0);
+    if (s.words.steps == Words::kPair) {
+      Value first = b.createOrFold<arith::SelectOp>(isAtMost(overlap(word), 0), levels(0), words);
+      return vector::InterleaveOp::create(b, first, levels(1));
+    }
+    for (int64_t step : llvm::seq(s.words.steps)) {
+      Value nibble = arith::ExtUIOp::create(b, words.getType(), levels(step));
+      nibble = arith::AndIOp::create(b, nibble, number(15));
+      words = arith::OrIOp::create(b, words, arith::ShLIOp::create(b, nibble, number(4 * step)));
+    }
+    return words;
   }
 };
 
@@ -61,15 +89,35 @@ static void shareTable(const Nest &nest, const Schedule &s, Value packed) {
   });
 }
 
+bool TiledNest::isPacked(int64_t input) const {
+  return s.packs && nest.isShared(input) && !nest.inputs[input].strides[nest.vectorLoop].is(0);
+}
+
+Loops TiledNest::packedLoops(int64_t input) const {
+  return llvm::filter_to_vector(nest.reductionLoops, [&](int64_t loop) {
+    return input == nest.shared || !nest.inputs[input].strides[loop].is(0);
+  });
+}
+
+int64_t TiledNest::packedWidth(int64_t input) const {
+  return s.panelWidth() * (input == nest.shared ? s.words.elements() : 1);
+}
+
 void TiledNest::pack(const KernelContext &context) {
-  if (!s.packs)
-    return;
-  const iree::Buffer &shared = nest.inputs[*nest.shared].buffer;
-  Shape shape{s.batches, s.panels, nest.iterations(nest.reductionLoops), s.panelWidth()};
-  packed = {{}, shared.type.clone(staticShape(shape)), shape};
-  packed.value = context.kernels.dispatch(context.b, "pack", s.batches * s.panels, shared, packed,
-                                          [&](iree::KernelBody &b) { PackCode(b, *this).emit(); });
-  shareTable(nest, s, packed.value);
+  for (int64_t input : llvm::seq(std::ssize(nest.inputs))) {
+    if (!isPacked(input))
+      continue;
+    const iree::Buffer &source = nest.inputs[input].buffer;
+    Shape shape{s.batches, s.panels, nest.iterations(packedLoops(input)), packedWidth(input)};
+    Type element = input == nest.shared ? s.words.type : source.type.getElementType();
+    iree::Buffer result{{}, RankedTensorType::get(staticShape(shape), element), shape};
+    result.value =
+        context.kernels.dispatch(context.b, "pack", s.batches * s.panels, source, result,
+                                 [&](iree::KernelBody &b) { PackCode(b, *this).emit(input); });
+    packed[input] = result;
+    if (input == nest.shared && s.words.steps == 1)
+      shareTable(nest, s, result.value);
+  }
 }
 
 } // namespace kiln

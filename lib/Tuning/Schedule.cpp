@@ -55,8 +55,8 @@ static bool needsPacking(const Nest &nest) {
     return false;
   const View &shared = nest.inputs[*nest.shared];
   Size columns = nest.extents[nest.vectorLoop];
-  return nest.sharesWeights || !shared.strides[nest.vectorLoop].is(1) || !columns.isStatic() ||
-         nest.reductionLoops.size() != 1 ||
+  return nest.sharesWeights || !nest.scales.empty() || !shared.strides[nest.vectorLoop].is(1) ||
+         !columns.isStatic() || nest.reductionLoops.size() != 1 ||
          estimate(shared.strides[nest.reductionLoops[0]], kCacheBytes) *
                  estimate(nest.iterations(nest.reductionLoops)) * kFloatBytes >
              kCacheBytes;
@@ -81,6 +81,46 @@ void simplifyLoops(Nest &nest, View &output, bool keepsColumns) {
   });
 }
 
+Words formWords(Nest &nest) {
+  Words words;
+  if (!nest.shared)
+    return words;
+  const View &shared = nest.inputs[*nest.shared], &streamed = nest.inputs[streamedInput(nest)];
+  words.type = shared.buffer.type.getElementType();
+  if (nest.reductionLoops.empty() || !words.type.isInteger(8) ||
+      shared.strides[nest.vectorLoop].is(0))
+    return words;
+  int64_t last = nest.reductionLoops.back(), extent = nest.extents[last].staticValue();
+  std::optional<int64_t> lowest = lowestNibble(shared.buffer.value);
+  if (sumsByteProducts(*nest.reduction->body)) {
+    if (extent >= Words::kPair && streamed.strides[last].is(1) &&
+        streamed.strides[nest.vectorLoop].is(0))
+      words.steps = Words::kPair;
+  } else if (lowest && extent > 0 && extent % Words::kNibbles == 0 &&
+             llvm::all_of(nest.scales,
+                          [&](int64_t scale) { return nest.inputs[scale].strides[last].is(0); })) {
+    words.steps = Words::kNibbles;
+    words.areSigned = *lowest < 0;
+    words.type = IntegerType::get(words.type.getContext(), 32);
+  }
+  if (words.steps == 1)
+    return words;
+  words.isOdd = extent % words.steps != 0;
+  words.loop = std::ssize(nest.extents);
+  nest.extents[last] = llvm::divideCeilSigned(extent, words.steps);
+  nest.extents.push_back(words.steps);
+  for (View &view : nest.inputs) {
+    view.strides.push_back(view.strides[last]);
+    view.strides[last] = view.strides[last] * words.steps;
+  }
+  return words;
+}
+
+/// The instructions that one sum takes, as many as its floats in a row of the streamed input.
+static int64_t depthOf(const Schedule &s, const Nest &nest, int64_t typical = kTypicalSize) {
+  return estimate(nest.iterations(nest.reductionLoops), typical) * s.words.terms();
+}
+
 /// `width` fixes the number of vectors, unless it is 0.
 static void chooseTile(Schedule &s, const CpuTarget &target, int64_t rows, int64_t tallest,
                        int64_t width = 0) {
@@ -88,11 +128,13 @@ static void chooseTile(Schedule &s, const CpuTarget &target, int64_t rows, int64
   s.lanes = std::min(target.lanes, columns);
   // Along a line, neighbouring sums read the same vectors, which need registers too.
   tallest = std::min<int64_t>({rows, tallest, s.line ? target.registers / 2 - 1 : rows});
+  // For a product on its way to the sum, or a weight on its way to a float.
+  int64_t spare = s.words.type && !s.words.type.isF32();
   double best = std::numeric_limits<double>::infinity();
   for (int64_t vectors = 1; vectors <= 8 && vectors * s.lanes <= columns; ++vectors) {
     for (int64_t height = 1; height <= tallest; ++height) {
       // The sums, one row of the shared input, and one broadcast must fit the registers.
-      if (height * vectors + (height > 1 ? vectors : 0) + 1 > target.registers)
+      if (height * vectors + (height > 1 ? vectors : 0) + 1 + spare > target.registers)
         break;
       // Two multiply-adds and two loads start in a cycle, and a sum is ready after four.
       auto loads = static_cast<double>(height + vectors);
@@ -119,9 +161,9 @@ static int64_t chooseDepthBlocks(const Schedule &s, const Nest &nest) {
   if (nest.reductionLoops.size() != 1 || !s.prefetches || estimate(s.rows) < 4 * s.tileRows)
     return 1;
   int64_t depth = estimate(nest.iterations(nest.reductionLoops), 1);
-  int64_t fewest = llvm::divideCeilSigned(depth * s.panelWidth() * kFloatBytes, kBlockBytes);
-  if (depth > kDeepestPlainSum)
-    fewest = std::max(fewest, llvm::divideCeilSigned(depth, kTermsPerPartialSum));
+  int64_t fewest = llvm::divideCeilSigned(depth * s.panelWidth() * s.words.bytes(), kBlockBytes);
+  if (int64_t terms = depthOf(s, nest, 1); terms > kDeepestPlainSum)
+    fewest = std::max(fewest, llvm::divideCeilSigned(terms, kTermsPerPartialSum));
   for (int64_t blocks = fewest; blocks <= 2 * fewest; ++blocks)
     if (depth % blocks == 0)
       return blocks;
@@ -131,7 +173,7 @@ static int64_t chooseDepthBlocks(const Schedule &s, const Nest &nest) {
 
 static void chooseItems(Schedule &s, const Nest &nest, const CpuTarget &target,
                         int64_t sharedBytes) {
-  int64_t depth = estimate(nest.iterations(nest.reductionLoops));
+  int64_t depth = depthOf(s, nest);
   // The rows are handed out in tiles, or in whole lines.
   int64_t unit = s.line ? s.line : s.tileRows;
   Size unitCount = ceilDiv(s.rows, unit);
@@ -166,18 +208,22 @@ static void chooseItems(Schedule &s, const Nest &nest, const CpuTarget &target,
   s.depthBlocks = chooseDepthBlocks(s, nest);
 }
 
-Schedule chooseSchedule(const Nest &nest, const CpuTarget &target, int64_t bandRows) {
+Schedule chooseSchedule(const Nest &nest, const Words &words, const CpuTarget &target,
+                        int64_t bandRows) {
   constexpr int64_t kLongestLine = 1024;
   Schedule s{};
+  s.words = words;
   for (int64_t loop : nest.parallelLoops()) {
-    bool isBatch = nest.shared && !nest.inputs[*nest.shared].strides[loop].is(0);
+    bool isBatch = llvm::any_of(llvm::seq(std::ssize(nest.inputs)), [&](int64_t input) {
+      return nest.isShared(input) && !nest.inputs[input].strides[loop].is(0);
+    });
     if (loop != nest.vectorLoop)
       (isBatch ? s.batchLoops : s.rowLoops).push_back(loop);
   }
   s.batches = nest.iterations(s.batchLoops);
   s.rows = nest.iterations(s.rowLoops);
   s.columns = nest.extents[nest.vectorLoop];
-  s.packs = needsPacking(nest);
+  s.packs = words.steps > 1 || needsPacking(nest);
   s.depthBlocks = 1;
   if (isChannelwise(nest) && s.rowLoops.size() > 1)
     s.line = estimate(nest.extents[s.rowLoops.back()], 0);
@@ -200,7 +246,7 @@ Schedule chooseSchedule(const Nest &nest, const CpuTarget &target, int64_t bandR
              isSpread ? 8 : kTallestTile, width);
   s.panels = ceilDiv(s.columns, s.panelWidth());
   int64_t sharedBytes = nest.shared ? estimate(nest.iterations(nest.reductionLoops)) *
-                                          estimate(s.panels, 8) * s.panelWidth() * kFloatBytes
+                                          estimate(s.panels, 8) * s.panelWidth() * words.bytes()
                                     : 0;
   // That reads and writes the rows in order. A band's are in the cache already.
   s.isTileMajor = s.line || sharedBytes <= (bandRows ? kNearBytes : kCacheBytes / 2);

@@ -8,7 +8,7 @@ namespace kiln {
 /// A large total rounds small terms away, so a deeper sum is made of partial sums.
 constexpr int64_t kDeepestPlainSum = 4096, kTermsPerPartialSum = 256;
 
-constexpr int64_t kCacheLineFloats = 16;
+constexpr int64_t kCacheLineBytes = 64, kCacheLineFloats = 16;
 /// After a longer reduction, the way in which a tile is written costs nothing to speak of.
 constexpr int64_t kShortDepth = 256;
 constexpr int64_t kTallestTile = 12;
@@ -17,11 +17,34 @@ constexpr size_t kMostBuffers = 24;
 /// It fits an L2 cache, and the local memory that the runtime gives each worker.
 constexpr int64_t kMostScratchFloats = 80 << 10;
 
+/// How the shared input is packed if a word of it holds several steps of the innermost
+/// reduction loop: two bytes that one instruction multiplies and adds, or eight nibbles.
+struct Words {
+  static constexpr int64_t kPair = 2, kNibbles = 8;
+  int64_t steps = 1;
+  /// A further loop of the nest, over the steps within a word.
+  int64_t loop = 0;
+  /// The last pair of an odd count starts one step early, with a weight of 0.
+  bool isOdd = false;
+  bool areSigned = true;
+  /// Of the packed elements. A pair is two of them, since IREE drops the sign of a bitcast's
+  /// result.
+  Type type;
+
+  /// How often a word adds to a sum.
+  int64_t terms() const { return steps == kPair ? 1 : steps; }
+  int64_t elements() const { return steps / terms(); }
+  int64_t bytes() const {
+    return elements() * llvm::divideCeilSigned(type.getIntOrFloatBitWidth(), 8);
+  }
+};
+
 /// The parallel loops form a batch of matrices, whose columns are the vector loop.
 /// A tile is `tileRows` rows of one panel of columns.
 struct Schedule {
   Loops batchLoops, rowLoops;
   Size batches, rows, columns;
+  Words words;
 
   int64_t tileRows, vectors, lanes;
   int64_t panelWidth() const { return vectors * lanes; }
@@ -57,8 +80,12 @@ int64_t panelsPerCacheLine(int64_t width);
 /// Merges the loops that run through all memory as one, and orders the reduction by stride.
 void simplifyLoops(Nest &nest, View &output, bool keepsColumns);
 
+/// Makes the innermost reduction loop one over words, where the nest allows.
+Words formWords(Nest &nest);
+
 /// With `bandRows`, it is for a kernel that computes as few rows as that at a time, and makes its
 /// own work items.
-Schedule chooseSchedule(const Nest &nest, const CpuTarget &target, int64_t bandRows = 0);
+Schedule chooseSchedule(const Nest &nest, const Words &words, const CpuTarget &target,
+                        int64_t bandRows);
 
 } // namespace kiln

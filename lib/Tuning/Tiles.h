@@ -10,8 +10,13 @@ namespace kiln {
 struct TiledNest {
   TiledNest(Nest given, View written, const CpuTarget &target, int64_t bandRows = 0);
 
-  /// Builds the kernel that packs the shared input, if the schedule has one.
+  /// Builds the kernels that pack the shared inputs, if the schedule has them.
   void pack(const KernelContext &context);
+  bool isPacked(int64_t input) const;
+  /// The reduction loops that a packed input holds. A scale needs only those along which it varies.
+  Loops packedLoops(int64_t input) const;
+  /// Its elements for one step of those loops.
+  int64_t packedWidth(int64_t input) const;
   SmallVector<iree::Buffer> buffers() const;
   Size operations() const;
   /// Batches, rows, columns and depth, for a kernel's name.
@@ -20,15 +25,17 @@ struct TiledNest {
   Nest nest;
   View output;
   Schedule s;
-  iree::Buffer packed;
+  /// The terms of each sum.
+  Size depth;
+  DenseMap<int64_t, iree::Buffer> packed;
 };
 
 /// What the packing kernel and the computing kernel share.
 class PanelCode : protected VectorCode {
 public:
   PanelCode(iree::KernelBody &b, const TiledNest &tiled)
-      : VectorCode(b, tiled.s.lanes), nest(tiled.nest), s(tiled.s), extents(b.import(nest.extents)),
-        columns(b.import(s.columns)) {}
+      : VectorCode(b, tiled.s.lanes), tiled(tiled), nest(tiled.nest), s(tiled.s),
+        extents(b.import(nest.extents)), columns(b.import(s.columns)) {}
 
   /// The last panel of a static size steps back over its neighbour, and so needs no mask.
   Size firstColumn(const Size &panel) {
@@ -40,7 +47,7 @@ public:
 protected:
   /// The index of each of `loops` in iteration `flat` of them all.
   Shape unflatten(const Size &flat, const Loops &loops) {
-    return b.unflatten(flat, llvm::map_to_vector(loops, [&](int64_t i) { return extents[i]; }));
+    return b.unflatten(flat, extentsOf(loops));
   }
 
   static Size distance(const Memory &memory, const Loops &loops, const Shape &indices) {
@@ -50,10 +57,17 @@ protected:
     return total;
   }
 
-  Shape reductionExtents() {
-    return llvm::map_to_vector<4>(nest.reductionLoops, [&](int64_t loop) { return extents[loop]; });
+  Shape extentsOf(const Loops &loops) {
+    return llvm::map_to_vector<4>(loops, [&](int64_t loop) { return extents[loop]; });
+  }
+  Shape reductionExtents() { return extentsOf(nest.reductionLoops); }
+
+  /// 1 in the last word of an odd count, which starts that much earlier, and otherwise 0.
+  Size overlap(const Size &word) {
+    return s.words.isOdd ? max(word - (extents[nest.reductionLoops.back()] - 2), 0) : 0;
   }
 
+  const TiledNest &tiled;
   const Nest &nest;
   const Schedule &s;
   Shape extents;
@@ -79,8 +93,9 @@ private:
     function_ref<Shape(const Size &row)> at;
   };
 
-  bool isPacked(int64_t input) const { return s.packs && input == nest.shared; }
-  Size panelElements() { return product(reductionExtents()) * s.panelWidth(); }
+  Size panelElements(int64_t input) {
+    return product(extentsOf(tiled.packedLoops(input))) * tiled.packedWidth(input);
+  }
   Size blockDepth() { return ceilDiv(product(reductionExtents()), s.depthBlocks); }
   Value maskOf(int64_t vector) { return mask(columns - column - vector * s.lanes); }
 
@@ -90,6 +105,11 @@ private:
   void prefetch(const Memory &memory, const Size &position, int64_t count, int locality);
   void prefetchNextBlock(const Tile &tile, const Size &step, int64_t count);
   void prefetchForEpilogue(const Tile &tile);
+  /// Where each input's rows start, for one step of the reduction.
+  using Position = function_ref<Size(int64_t input, int64_t row)>;
+  Values addPairs(Position position, Values totals);
+  /// `totals` may be several sets, of which the first takes the next term and then goes last.
+  Values addTerms(Position position, Values totals, int64_t height);
   Values reduce(const Tile &tile, const Size &block, const Values &initial);
   void finishRow(const Shape &at, bool masked, function_ref<Value(int64_t vector)> sum);
   void finishFromMemory(const Tile &tile, const Size &slot);

@@ -10,6 +10,11 @@ static Attribute argumentAttribute(Value value, StringRef name) {
 
 bool isWeight(Value value) { return argumentAttribute(value, kWeightAttribute) != nullptr; }
 
+std::optional<int64_t> lowestNibble(Value weight) {
+  auto lowest = dyn_cast_if_present<IntegerAttr>(argumentAttribute(weight, kNibblesAttribute));
+  return lowest ? std::optional(lowest.getValue().getSExtValue()) : std::nullopt;
+}
+
 std::optional<unsigned> updatingResult(Value value) {
   auto number = dyn_cast_if_present<IntegerAttr>(argumentAttribute(value, kUpdatedAttribute));
   return number ? std::optional<unsigned>(number.getValue().getLimitedValue(~0U)) : std::nullopt;

@@ -292,7 +292,7 @@ static bool isSumOfProducts(const Nest &nest) {
 
 Value emitWinograd(const KernelContext &context, const Nest &nest, const View &output,
                    const CpuTarget &target) {
-  if (!nest.shared || !isSumOfProducts(nest))
+  if (!nest.shared || !nest.scales.empty() || !isSumOfProducts(nest))
     return {};
   Winograd winograd(context, nest, target);
   return winograd.match() ? winograd.emit(output) : Value();

@@ -15,11 +15,13 @@ from torch_mlir.extras.fx_importer import ContextCache, FxImporter, GraphNodeImp
 
 from ._capture import Captured
 from ._capture.origins import origin_of
+from ._capture.quantised_weights import lowest_nibble
 from ._stages import announce, ir_folder, kept
 from .errors import LoweringError
 
 WEIGHT_ATTRIBUTE = "kiln.weight"
 _UPDATED_ATTRIBUTE = "kiln.updated_by"
+_NIBBLES_ATTRIBUTE = "kiln.nibbles"
 
 # Python's operators on symbolic numbers, which have an overload for int and one for float.
 _ARITHMETIC: dict[Any, str] = {
@@ -237,9 +239,13 @@ def _marks(captured: Captured, count: int, overwrites: bool) -> list[dict[str, i
     interface = captured.interface
     marks: list[dict[str, ir.Attribute]] = [{} for _ in range(count - len(captured.weights))]
     marks += [{WEIGHT_ATTRIBUTE: ir.StringAttr.get(weight.name)} for weight in captured.weights]
+    word = ir.IntegerType.get_signless(64)
+    for mark, weight in zip(marks[count - len(captured.weights) :], captured.weights, strict=True):
+        if (lowest := lowest_nibble(weight.tensor)) is not None:
+            mark[_NIBBLES_ATTRIBUTE] = ir.IntegerAttr.get(word, lowest)
     if overwrites:
         for result, argument in enumerate(interface.mutated, len(interface.outputs) - len(interface.mutated)):
-            marks[argument][_UPDATED_ATTRIBUTE] = ir.IntegerAttr.get(ir.IntegerType.get_signless(64), result)
+            marks[argument][_UPDATED_ATTRIBUTE] = ir.IntegerAttr.get(word, result)
     return marks
 
 

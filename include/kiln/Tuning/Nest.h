@@ -39,6 +39,8 @@ struct Nest {
   /// The input of the reduction that all rows of a tile share: the filter or right-hand matrix.
   std::optional<int64_t> shared;
   bool sharesWeights = false;
+  /// Further shared inputs, from which the reduction decodes its weights: scales and zero points.
+  SmallVector<int64_t> scales;
   SmallVector<Stage> epilogue;
   /// The padding that follows, if any. The nest then writes the inside of its result.
   tensor::PadOp border;
@@ -48,11 +50,17 @@ struct Nest {
   SmallVector<Loops> resultDims;
 
   Loops parallelLoops() const;
+  bool isShared(int64_t input) const {
+    return input == shared || llvm::is_contained(scales, input);
+  }
   Size iterations(const Loops &loops) const;
 };
 
 /// Whether the body works unchanged on vectors.
 bool isVectorizable(linalg::GenericOp op);
+
+/// Whether it adds the product of an int8 and an int8 or int16 to an int32.
+bool sumsByteProducts(Block &body);
 
 /// The nest of `op` with the elementwise ops after it, or nothing if `op` is left to scalar loops.
 /// The builder is left at the last op that the nest covers.

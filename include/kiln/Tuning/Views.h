@@ -7,6 +7,10 @@ namespace kiln {
 
 /// Marks the function arguments whose values are fixed at compile time.
 constexpr StringLiteral kWeightAttribute = "kiln.weight";
+/// Marks a weight of bytes that hold 16 values at most, with the lowest of them: -8 or 0.
+constexpr StringLiteral kNibblesAttribute = "kiln.nibbles";
+/// Marks a contraction whose inputs after the first are weights, which it decodes into one operand.
+constexpr StringLiteral kDecodesAttribute = "kiln.decodes";
 /// Marks the function that computes weights at compile time.
 constexpr StringLiteral kPrepareAttribute = "kiln.prepare";
 /// Marks the matmuls that IREE compiles for a GPU.
@@ -16,6 +20,7 @@ constexpr StringLiteral kUpdatedAttribute = "kiln.updated_by";
 /// Marks the op that stands for the status word, until the checks have been gathered into one.
 constexpr StringLiteral kStatusAttribute = "kiln.status";
 bool isWeight(Value value);
+std::optional<int64_t> lowestNibble(Value weight);
 std::optional<unsigned> updatingResult(Value value);
 
 /// The tensor<i32> that `check` requires to be zero, or null.

@@ -2,12 +2,12 @@
 
 namespace kiln::to_linalg {
 
-/// Convolves an input that is already padded.
+/// Convolves an input that is already padded, and sums in `dtype`.
 static Tensor convolve(Builder &b, const Tensor &input, const Tensor &filter, const Window &window,
-                       const Indices &outputs, int64_t groups) {
+                       const Indices &outputs, int64_t groups, Type dtype) {
   Size batch = input.size(0), filters = filter.size(0), channels = filter.size(1);
   Indices shape = Indices{batch, filters} + outputs;
-  Scalar zero = b.constant(0, input.dtype());
+  Scalar zero = b.constant(0, dtype);
   if (input.isEmpty() || filter.isEmpty())
     return b.fill(shape, zero);
 
@@ -15,7 +15,7 @@ static Tensor convolve(Builder &b, const Tensor &input, const Tensor &filter, co
     Value zeros = b.fill(shape, zero);
     auto op = Op::create(b, zeros.getType(), ValueRange{input, filter}, zeros,
                          b.getI64TensorAttr(window.stride), b.getI64TensorAttr(window.dilation));
-    return b.wrap(op.getResult(0), input.dtype(), shape);
+    return b.wrap(op.getResult(0), dtype, shape);
   };
   if (groups == 1)
     return window.rank() == 1   ? named.operator()<linalg::Conv1DNcwFcwOp>()
@@ -28,19 +28,19 @@ static Tensor convolve(Builder &b, const Tensor &input, const Tensor &filter, co
       b.reduce(b.fill(Indices{batch, groups, filters / groups} + outputs, zero),
                filter.shape().slice(1), [&](const Indices &at, const Indices &inner, Scalar total) {
                  Scalar element = x.window(window.position(at.with(2, inner[0]), inner.slice(1)));
-                 return total + element * w[at.slice(1, 3) + inner];
+                 return total + element.to(dtype) * w[at.slice(1, 3) + inner].to(dtype);
                });
   return b.reshape(grouped, shape);
 }
 
 /// The input of a transposed convolution, with zeros between its elements.
-static Tensor spreadOut(Builder &b, const Tensor &input, const Ints &stride) {
+static Tensor spreadOut(Builder &b, const Tensor &input, const Ints &stride, Scalar zero) {
   if (llvm::all_of(stride, [](int64_t step) { return step == 1; }))
     return input;
   Indices shape = input.shape();
   for (auto [size, step] : llvm::zip(llvm::drop_begin(shape, 2), stride))
     size = (size - 1) * step + 1;
-  return b.insertSlice(input, b.fill(shape, b.constant(0, input.dtype())), Indices(input.rank(), 0),
+  return b.insertSlice(input, b.fill(shape, zero), Indices(input.rank(), 0),
                        Indices{1, 1} + Indices(stride.begin(), stride.end()));
 }
 
@@ -65,13 +65,30 @@ static Tensor transposedPointwise(Builder &b, const Tensor &input, const Tensor 
   Tensor dense = b.nativeConvolution(input, filter, std::nullopt, window, Indices(input.rank(), 0),
                                      shape, groups);
   if (!dense.isPresent())
-    dense = convolve(b, input, filter, window, shape.slice(2), groups);
-  return b.pad(spreadOut(b, dense, stride), before, after, b.constant(0, input.dtype()));
+    dense = convolve(b, input, filter, window, shape.slice(2), groups, input.dtype());
+  Scalar zero = b.constant(0, input.dtype());
+  return b.pad(spreadOut(b, dense, stride, zero), before, after, zero);
 }
 
-static Lowered convolution(Builder &b, Tensor input, Tensor filter, std::optional<Tensor> bias,
-                           Ints stride, Ints padding, Ints dilation, bool transposed,
-                           Ints outputPadding, int64_t groups) {
+/// Makes sums over `levels` into sums over `levels - zero`.
+static Tensor shifted(Builder &b, const Tensor &sums, const Tensor &filter, int64_t zero) {
+  if (zero == 0)
+    return sums;
+  Tensor excess =
+      b.reduce(b.fill({filter.size(0)}, b.constant(0, sums.dtype())), filter.shape().slice(1),
+               [&](const Indices &at, const Indices &inner, Scalar total) {
+                 return total + filter[at + inner].to(total.dtype()) * static_cast<double>(zero);
+               });
+  return b.generate(sums.shape(), sums.dtype(), [&](const Indices &at) {
+    Scalar total = sums[at];
+    return total - excess[{at[1]}];
+  });
+}
+
+/// With `inputZero`, int8 operands are summed in int32.
+static Lowered anyConvolution(Builder &b, Tensor input, Tensor filter, std::optional<Tensor> bias,
+                              std::optional<int64_t> inputZero, Ints stride, Ints padding,
+                              Ints dilation, bool transposed, Ints outputPadding, int64_t groups) {
   int64_t rank = filter.rank() - 2;
   if (rank < 1 || rank > 3 || input.rank() != filter.rank() || input.dtype() != filter.dtype())
     return refuse("it needs an input and a weight of one dtype, both of rank 3, 4 or 5");
@@ -84,12 +101,12 @@ static Lowered convolution(Builder &b, Tensor input, Tensor filter, std::optiona
                   describe(filter.shape()), groups);
 
   input = b.widen(input);
-  filter = b.widen(filter);
+  filter = b.widen(transposed ? mirrored(b, filter, groups) : filter);
   Window window{filter.shape().slice(2), stride, dilation};
   Tensor unspread = input;
+  Scalar zero = b.constant(static_cast<double>(inputZero.value_or(0)), input.dtype());
   if (transposed) {
-    input = spreadOut(b, input, stride);
-    filter = mirrored(b, filter, groups);
+    input = spreadOut(b, input, stride, zero);
     window.stride.assign(rank, 1);
   }
   Indices before = {0, 0}, after = {0, 0}, outputs;
@@ -104,16 +121,21 @@ static Lowered convolution(Builder &b, Tensor input, Tensor filter, std::optiona
   if (bias && (bias->rank() != 1 || !b.requireEqual(bias->size(0), filter.size(0))))
     return refuse("'bias' must have one element for each output channel");
 
-  if (transposed && !bias && product(filter.shape().slice(2)).is(1))
+  if (transposed && !bias && !inputZero && product(filter.shape().slice(2)).is(1))
     return b.convert(
         transposedPointwise(b, unspread, filter, window, before, after, stride, groups),
         b.resultDtype());
   Indices shape = Indices{input.size(0), filter.size(0)} + outputs;
-  if (Tensor native = b.nativeConvolution(input, filter, bias, window, before, shape, groups);
-      native.isPresent())
+  Tensor native =
+      inputZero
+          ? b.nativeIntegerConvolution(input, filter, *inputZero, window, before, shape, groups)
+          : b.nativeConvolution(input, filter, bias, window, before, shape, groups);
+  if (native.isPresent())
     return b.convert(native, b.resultDtype());
-  Tensor padded = b.pad(input, before, after, b.constant(0, input.dtype()));
-  Tensor result = convolve(b, padded, filter, window, outputs, groups);
+  Tensor result = convolve(b, b.pad(input, before, after, zero), filter, window, outputs, groups,
+                           inputZero ? b.resultDtype() : input.dtype());
+  if (inputZero)
+    return shifted(b, result, filter, *inputZero);
   if (!bias)
     return b.convert(result, b.resultDtype());
   return b.generate(result.shape(), b.resultDtype(), [&](const Indices &at) {
@@ -122,7 +144,24 @@ static Lowered convolution(Builder &b, Tensor input, Tensor filter, std::optiona
   });
 }
 
+static Lowered convolution(Builder &b, Tensor input, Tensor filter, std::optional<Tensor> bias,
+                           Ints stride, Ints padding, Ints dilation, bool transposed,
+                           Ints outputPadding, int64_t groups) {
+  return anyConvolution(b, input, filter, bias, std::nullopt, stride, padding, dilation, transposed,
+                        outputPadding, groups);
+}
+
+static Lowered integerConvolution(Builder &b, Tensor input, Tensor filter, int64_t inputZero,
+                                  int64_t filterZero, Ints stride, Ints padding, Ints dilation,
+                                  bool transposed, Ints outputPadding, int64_t groups) {
+  if (!input.dtype().isSignedInteger(8) || !b.resultDtype().isSignedInteger(32) || filterZero != 0)
+    return refuse("it needs operands of 8 bits, and gives int32");
+  return anyConvolution(b, input, filter, std::nullopt, inputZero, stride, padding, dilation,
+                        transposed, outputPadding, groups);
+}
+
 void addConvolutionRules(LinalgRules &rules) {
+  rules.add("kiln.integer_convolution", integerConvolution);
   rules.add({"aten.convolution", "aten._convolution"}, convolution);
 }
 

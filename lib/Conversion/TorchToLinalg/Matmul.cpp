@@ -3,7 +3,7 @@
 namespace kiln::to_linalg {
 
 // A vector on the left is a row, one on the right a column, and batch dimensions broadcast.
-static Lowered matmul(Builder &b, Tensor lhs, Tensor rhs) {
+static Lowered sumProducts(Builder &b, Tensor lhs, Tensor rhs, Type dtype) {
   if (lhs.rank() == 0 || rhs.rank() == 0 || lhs.dtype() != rhs.dtype())
     return refuse("it needs operands of one dtype, with at least one dimension");
   int64_t lhsBatch = std::max<int64_t>(lhs.rank() - 2, 0),
@@ -18,7 +18,7 @@ static Lowered matmul(Builder &b, Tensor lhs, Tensor rhs) {
 
   lhs = b.widen(lhs);
   rhs = b.widen(rhs);
-  Tensor result = b.fill(*batch + rows + columns, b.constant(0, lhs.dtype()));
+  Tensor result = b.fill(*batch + rows + columns, b.constant(0, dtype));
   bool isPlain = lhs.rank() == rhs.rank() && !result.isEmpty() && !lhs.isEmpty() &&
                  !torch::isBool(lhs.dtype());
   auto named = [&]<typename Op>() {
@@ -32,13 +32,27 @@ static Lowered matmul(Builder &b, Tensor lhs, Tensor rhs) {
   } else {
     int64_t firstRow = std::ssize(*batch), firstColumn = firstRow + std::ssize(rows);
     result = b.reduce(result, {depth}, [&](const Indices &at, const Indices &inner, Scalar total) {
-      Scalar left = lhs.broadcast(at.slice(0, firstColumn) + inner);
-      return total + left * rhs.broadcast(at.slice(0, firstRow) + inner + at.slice(firstColumn));
+      Scalar left = lhs.broadcast(at.slice(0, firstColumn) + inner).to(dtype);
+      return total +
+             left * rhs.broadcast(at.slice(0, firstRow) + inner + at.slice(firstColumn)).to(dtype);
     });
   }
   return b.convert(result, b.resultDtype());
 }
 
-void addMatmulRules(LinalgRules &rules) { rules.add("aten.matmul", matmul); }
+static Lowered matmul(Builder &b, Tensor lhs, Tensor rhs) {
+  return sumProducts(b, lhs, rhs, torch::computeDtype(lhs.dtype()));
+}
+
+static Lowered integerMatmul(Builder &b, Tensor lhs, Tensor rhs, int64_t lhsZero, int64_t rhsZero) {
+  if (!lhs.dtype().isSignedInteger(8) || !b.resultDtype().isSignedInteger(32) || lhsZero || rhsZero)
+    return refuse("it needs operands of 8 bits, and gives int32");
+  return sumProducts(b, lhs, rhs, b.resultDtype());
+}
+
+void addMatmulRules(LinalgRules &rules) {
+  rules.add("aten.matmul", matmul);
+  rules.add("kiln.integer_matmul", integerMatmul);
+}
 
 } // namespace kiln::to_linalg

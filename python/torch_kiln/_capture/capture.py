@@ -29,6 +29,7 @@ from .history import require_no_history
 from .host import OnHost
 from .model import Model
 from .python_state import PythonState
+from .quantised_weights import is_zero_point, unpack_int4
 from .randomness import RandomSource
 from .results import ResultTemplate
 from .scans import rewrite_scans
@@ -140,11 +141,10 @@ def _return_mutations(graph: torch.fx.Graph) -> list[int]:
 
 
 def _inline_number(graph: torch.fx.Graph, node: torch.fx.Node, tensor: torch.Tensor) -> None:
-    """Lets the compiler see a weight of one element."""
+    """Lets the compiler see a weight whose elements are all one number."""
+    value = tensor[(0,) * tensor.dim()].item()
     with graph.inserting_after(graph.find_nodes(op="placeholder")[-1]):
-        number = graph.call_function(
-            aten.full.default, (list(tensor.shape), tensor.item()), {"dtype": tensor.dtype}
-        )
+        number = graph.call_function(aten.full.default, (list(tensor.shape), value), {"dtype": tensor.dtype})
     number.meta["val"] = node.meta["val"]
     node.replace_all_uses_with(number)
     graph.erase_node(node)
@@ -202,7 +202,8 @@ def _order_inputs(
     for node, weight in frozen:
         if weight.tensor.untyped_storage().data_ptr() in changing:
             raise CaptureError(f"'{weight.name}' shares memory with a tensor that the model changes in place")
-        if weight.tensor.numel() == 1 and not weight.tensor.is_complex():
+        is_number = weight.tensor.numel() == 1 and not weight.tensor.is_complex()
+        if is_number or (weight.tensor.numel() and is_zero_point(node, weight.tensor)):
             _inline_number(graph, node, weight.tensor)
     return state, [weight for node, weight in frozen if node.users]
 
@@ -230,6 +231,7 @@ def _capture(
         kept_ops.hide(traced, kept)
         traced = _trace(traced, inputs, FIRST_TRACE)
     rewrite_scans(traced)
+    unpack_int4(traced)
     weights = lift_weights(traced, model.module, host)
     inputs += [fakes.mode.from_tensor(weight.tensor.detach(), static_shapes=True) for weight in weights]
     # The first trace has recorded autocast's casts.

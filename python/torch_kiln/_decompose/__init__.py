@@ -14,6 +14,7 @@ from . import (  # noqa: F401
     layers,
     layout,
     matrices,
+    quantisation,
     ranges,
     reductions,
     sorting,

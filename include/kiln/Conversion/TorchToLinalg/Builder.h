@@ -109,6 +109,13 @@ public:
                                    const Indices &before, const Indices &shape, int64_t groups) {
     return {};
   }
+  /// The int32 sums of (input - inputZero) * filter, for operands of int8.
+  virtual Tensor nativeIntegerConvolution(const Tensor &input, const Tensor &filter,
+                                          int64_t inputZero, const Window &window,
+                                          const Indices &before, const Indices &shape,
+                                          int64_t groups) {
+    return {};
+  }
   /// The maximum or mean of the elements in each window, where padding does not count.
   virtual Tensor nativePool(bool isMax, const Tensor &input, const Window &window,
                             const Indices &before, const Indices &shape) {

@@ -1,0 +1,51 @@
+"""Quantises models with torchao."""
+
+import copy
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torchao import quantization as ao
+from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
+from torchao.quantization.pt2e.quantizer import x86_inductor_quantizer as x86
+from torchao.testing.pt2e import _xnnpack_quantizer as xnnpack
+
+
+def _x86(**options: bool) -> Any:
+    return x86.X86InductorQuantizer().set_global(x86.get_default_x86_inductor_quantization_config(**options))
+
+
+def _xnnpack(**options: bool) -> Any:
+    return xnnpack.XNNPACKQuantizer().set_global(xnnpack.get_symmetric_quantization_config(**options))
+
+
+QUANTIZERS: dict[str, Callable[[], Any]] = {
+    "x86": _x86,
+    "x86_dynamic": lambda: _x86(is_dynamic=True),
+    "xnnpack": lambda: _xnnpack(is_per_channel=True),
+    "xnnpack_per_tensor": _xnnpack,
+    "xnnpack_dynamic": lambda: _xnnpack(is_per_channel=True, is_dynamic=True),
+}
+
+
+@torch.no_grad()
+def pt2e(
+    model: torch.nn.Module, quantizer: str, batches: Iterable[torch.Tensor], dynamic_shapes: Any = None
+) -> torch.nn.Module:
+    """Calibrated on `batches`."""
+    batches = list(batches)
+    exported = torch.export.export(copy.deepcopy(model), (batches[0],), dynamic_shapes=dynamic_shapes)
+    observed = prepare_pt2e(exported.module(), QUANTIZERS[quantizer]())
+    for batch in batches:
+        observed(batch)
+    return convert_pt2e(observed)
+
+
+def weight_only(model: torch.nn.Module, bits: int, group: int = 32) -> torch.nn.Module:
+    """Linear layers and embeddings, in place. int8 has a scale for each row, and int4 for each group."""
+    by_row = ao.IntxWeightOnlyConfig(torch.int8, ao.PerAxis(0))
+    by_group = ao.IntxWeightOnlyConfig(torch.int4, ao.PerGroup(group))
+    linear = ao.Int8WeightOnlyConfig(set_inductor_config=False) if bits == 8 else by_group
+    ao.quantize_(model, linear)
+    ao.quantize_(model, by_row, lambda layer, _: isinstance(layer, torch.nn.Embedding))
+    return model
