@@ -35,7 +35,10 @@ def pt2e(
     """Calibrated on `batches`."""
     batches = list(batches)
     exported = torch.export.export(copy.deepcopy(model), (batches[0],), dynamic_shapes=dynamic_shapes)
-    observed = prepare_pt2e(exported.module(), QUANTIZERS[quantizer]())
+    graph = exported.module()
+    # The x86 quantizer fails on a layer whose result is not used.
+    graph.graph.eliminate_dead_code()
+    observed = prepare_pt2e(graph, QUANTIZERS[quantizer]())
     for batch in batches:
         observed(batch)
     return convert_pt2e(observed)

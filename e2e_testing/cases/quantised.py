@@ -32,6 +32,10 @@ def levels(*shape, low=-128, high=128):
     return ints(low, high, *shape, dtype=torch.int8 if low < 0 else torch.uint8)
 
 
+def nibbles(*shape):
+    return levels(*shape, low=-8, high=8)
+
+
 def scales(*shape, dtype=torch.float32):
     return between(0.0005, 0.002, *shape, dtype=dtype)
 
@@ -135,7 +139,7 @@ weighted(
 weighted(
     "integer_linear_groups",
     lambda x, w, s, z: F.linear(by_token(x), by_group(w, s, z)),
-    *(floats(2, 5, 64), levels(9, 64, low=-8, high=8), scales(9, 4), ints(-2, 2, 9, 4, dtype=torch.int32)),
+    *(floats(2, 5, 64), nibbles(9, 64), scales(9, 4), ints(-2, 2, 9, 4, dtype=torch.int32)),
 )
 case(
     "integer_bmm",
@@ -188,15 +192,15 @@ for rows in (1, 2, 50, "s"):
         lambda x, w, s, z: F.linear(x, in_groups(w, s, z)),
         *(
             floats(rows, 96),
-            levels(37, 96, low=-8, high=8),
+            nibbles(37, 96),
             scales(37, 3, 1),
-            levels(37, 3, 1, low=-3, high=3),
+            nibbles(37, 3, 1),
         ),
     )
 weighted(
     "int4_weights_deep",
     lambda x, w, s: F.linear(x, w * s),
-    *(floats(30, 8192), levels(40, 8192, low=-8, high=8), scales(40, 1)),
+    *(floats(30, 8192), nibbles(40, 8192), scales(40, 1)),
 )
 weighted(
     "uint4_weights_in_flat_groups",
@@ -206,7 +210,7 @@ weighted(
 weighted(
     "int4_weights_in_ragged_groups",
     lambda x, w, s: F.linear(x, in_groups(w, s)),
-    *(floats(3, 36), levels(20, 36, low=-8, high=8), scales(20, 3, 1)),
+    *(floats(3, 36), nibbles(20, 36), scales(20, 3, 1)),
 )
 weighted(
     "int8_weights_in_blocks",
@@ -259,7 +263,7 @@ for dtype in (torch.float16, torch.bfloat16):
     weighted(
         f"int4_weights_{suffix}",
         lambda x, w, s: F.linear(x, in_groups(w, s * 50)),
-        *(floats("n", 96, dtype=dtype), levels(37, 96, low=-8, high=8), scales(37, 3, 1, dtype=dtype)),
+        *(floats("n", 96, dtype=dtype), nibbles(37, 96), scales(37, 3, 1, dtype=dtype)),
     )
     module_case(
         f"weights_of_{suffix}",
@@ -269,3 +273,25 @@ for dtype in (torch.float16, torch.bfloat16):
         ).to(dtype),
         floats(1, 3, 26, 26, dtype=dtype),
     )
+
+
+# Winograd's method transforms narrow filters at each call.
+
+for name, first, second in [
+    ("integers", static, lambda w, s: by_channel(w, s / 8)),
+    ("extremes", lambda x: static(x * 0 - 9, 0), lambda w, s: by_channel(w * 0 - 128, s * 0 + 2**-16)),
+    ("int8_weights", torch.relu, lambda w, s: w * s.view(-1, 1, 1, 1) / 8),
+]:
+    weighted(
+        f"winograd_of_{name}",
+        lambda x, pointwise, w, s, first=first, second=second: F.conv2d(
+            first(F.conv2d(x, pointwise)), second(w, s), padding=1
+        ),
+        ints(-2, 3, "n", 2, 13, 14, dtype=torch.float32),
+        *(ints(-1, 2, 64, 2, 1, 1, dtype=torch.float32), levels(40, 64, 3, 3), scales(40)),
+    )
+weighted(
+    "winograd_of_int4_weights",
+    lambda x, pointwise, w, s: F.conv2d(F.conv2d(x, pointwise), w * s, padding=1),
+    *(floats(1, 2, 26, 24), floats(32, 2, 1, 1), nibbles(48, 32, 3, 3), scales(48, 1, 1, 1)),
+)

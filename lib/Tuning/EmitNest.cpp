@@ -88,7 +88,7 @@ Value emitNest(const KernelContext &context, Nest nest, const CpuTarget &target,
   else if (stored || (stored = emitWinograd(context, nest, layout.view, target)))
     joined.nests.clear();
   else
-    stored = emitTiles(context, nest, layout.view, target);
+    stored = emitTiles(context, {nest, layout.view, target});
   if (nest.border)
     stored = fillBorder(context, stored, layout, nest.border.getConstantPaddingValue());
   joined.hasOneReader = hasOneReader(nest.result);

@@ -60,7 +60,8 @@ std::string TiledNest::sizes() const {
 }
 
 TileCode::TileCode(iree::KernelBody &b, const TiledNest &tiled, const Size &batch)
-    : PanelCode(b, tiled), output(import(tiled.output)), batchPanel(batch * b.import(s.panels)) {
+    : PanelCode(b, tiled), output(import(tiled.output)), batch(batch),
+      batchPanel(batch * b.import(s.panels)) {
   for (int64_t index : llvm::seq(std::ssize(nest.inputs))) {
     if (!tiled.isPacked(index)) {
       inputs.push_back(import(nest.inputs[index]));
@@ -71,7 +72,8 @@ TileCode::TileCode(iree::KernelBody &b, const TiledNest &tiled, const Size &batc
     for (auto [loop, step] : llvm::zip(loops, contiguousStrides(extentsOf(loops))))
       strides[loop] = step * tiled.packedWidth(index);
     strides[nest.vectorLoop] = 1;
-    inputs.push_back({b.memory(tiled.packed.at(index).value), 0, strides});
+    inputs.push_back(import({tiled.packed.at(index), 0, {}}));
+    inputs.back().strides = strides;
   }
   Shape batchAt = unflatten(batch, s.batchLoops);
   for (Memory &memory : llvm::concat<Memory>(inputs, MutableArrayRef(output)))
@@ -81,14 +83,18 @@ TileCode::TileCode(iree::KernelBody &b, const TiledNest &tiled, const Size &batc
                      nest.initial.getType());
 }
 
+void TileCode::enterPanel(const Size &panel) {
+  column = firstColumn(panel);
+  for (int64_t input : llvm::seq(std::ssize(inputs)))
+    if (tiled.isPacked(input))
+      inputs[input].offset = (batchPanel + panel) * panelElements(input);
+}
+
 void TileCode::run(const Span &panels, const Span &rows) {
   tiles = ceilDiv(s.line ? s.line : rows.end - rows.first, s.tileRows);
   auto eachBlock = [&](function_ref<void(const Size &)> body) {
     repeat(panels.first, panels.end, [&](const Size &panel) {
-      column = firstColumn(panel);
-      for (int64_t input : llvm::seq(std::ssize(inputs)))
-        if (tiled.isPacked(input))
-          inputs[input].offset = (batchPanel + panel) * panelElements(input);
+      enterPanel(panel);
       repeat(0, s.depthBlocks, [&](const Size &block) {
         if (s.prefetches)
           upcoming = inputs[*nest.shared].offset +
@@ -172,8 +178,7 @@ std::pair<Loops, Shape> TileCode::mergedReduction() {
 }
 
 void TileCode::prefetch(const Memory &memory, const Size &position, int64_t count, int locality) {
-  int64_t line = 8 * kCacheLineBytes / getElementTypeOrSelf(memory.memref).getIntOrFloatBitWidth();
-  for (int64_t part = 0; part < count; part += line)
+  for (int64_t part = 0; part < count; part += elementsPerCacheLine(memory))
     memref::PrefetchOp::create(b, memory.memref, (position + part).materialize(b),
                                /*isWrite=*/false, locality, /*isDataCache=*/true);
 }
@@ -313,6 +318,8 @@ void TileCode::finishFromMemory(const Tile &tile, const Size &slot) {
 void TileCode::compute(const Tile &tile, const Size &block) {
   if (!nest.reduction)
     return finishFromMemory(tile, 0);
+  if (beforeTile)
+    beforeTile(tile, tiles);
   if (s.prefetchesRows)
     prefetchForEpilogue(tile);
   int64_t count = tile.height * s.vectors;
@@ -346,10 +353,9 @@ void TileCode::compute(const Tile &tile, const Size &block) {
     finishFromMemory(tile, slot);
 }
 
-Value emitTiles(const KernelContext &context, const Nest &nest, const View &output,
-                const CpuTarget &target) {
-  TiledNest tiled(nest, output, target);
+Value emitTiles(const KernelContext &context, TiledNest tiled) {
   tiled.pack(context);
+  const Nest &nest = tiled.nest;
   const Schedule &s = tiled.s;
   auto emit = [&](iree::KernelBody &b) {
     Size batch = b.item();
@@ -359,11 +365,11 @@ Value emitTiles(const KernelContext &context, const Nest &nest, const View &outp
     };
     Span panels = nextSpan(s.panelGroups, s.panelsPerItem, s.panels);
     Span rows = nextSpan(s.rowGroups, s.rowsPerItem, s.rows);
-    TileCode(b, tiled, batch).run(panels, rows);
+    TileCode(b, tiled, batch).runStaged(panels, rows);
   };
   std::string kind = nest.shared ? "contract_" : nest.reduction ? "reduce_" : "map_";
   Value stored = context.kernels.dispatch(context.b, kind + tiled.sizes(), s.items(),
-                                          tiled.buffers(), output.buffer, emit);
+                                          tiled.buffers(), tiled.output.buffer, emit);
   noteOperations(stored, tiled.operations());
   return stored;
 }

@@ -47,6 +47,15 @@ bool sumsByteProducts(Block &body) {
   return body.getArgument(0).getType().isInteger(8) || body.getArgument(1).getType().isInteger(8);
 }
 
+/// The `w` of a body that is total + x * w.
+static Value factorOf(Block &body, Value x) {
+  auto sum = dyn_cast_if_present<arith::AddFOp>(combinerOf(body));
+  auto term = sum ? sum.getRhs().getDefiningOp<arith::MulFOp>() : nullptr;
+  if (!term || !x.hasOneUse() || !llvm::is_contained(term->getOperands(), x))
+    return {};
+  return term.getLhs() == x ? term.getRhs() : term.getLhs();
+}
+
 Operation *onlyUser(Value value) {
   auto users = llvm::make_filter_range(value.getUsers(), std::not_fn(llvm::IsaPred<tensor::DimOp>));
   if (users.empty() || !llvm::all_equal(users) ||
@@ -186,6 +195,7 @@ private:
                                   !isWeight(nest.inputs[1].buffer.value)));
       nest.shared = sharesFirst ? 0 : 1;
       nest.scales = llvm::to_vector(llvm::seq<int64_t>(2, std::ssize(nest.inputs)));
+      nest.weight = factorOf(*op.getBody(), op.getBody()->getArgument(1 - *nest.shared));
       nest.sharesWeights = isWeight(nest.inputs[*nest.shared].buffer.value);
       const View &shared = nest.inputs[*nest.shared], &other = nest.inputs[1 - *nest.shared];
       auto isColumn = [&](int64_t loop) {

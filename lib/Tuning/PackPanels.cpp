@@ -105,7 +105,7 @@ int64_t TiledNest::packedWidth(int64_t input) const {
 
 void TiledNest::pack(const KernelContext &context) {
   for (int64_t input : llvm::seq(std::ssize(nest.inputs))) {
-    if (!isPacked(input))
+    if (!isPacked(input) || packed.contains(input))
       continue;
     const iree::Buffer &source = nest.inputs[input].buffer;
     Shape shape{s.batches, s.panels, nest.iterations(packedLoops(input)), packedWidth(input)};

@@ -24,6 +24,10 @@ static int64_t estimate(const Size &size, int64_t typical = kTypicalSize) {
   return size.isStatic() ? size.staticValue() : typical;
 }
 
+bool decodesWeights(const Nest &nest) {
+  return nest.weight && nest.sharesWeights && !nest.isDecoded && !isa<BlockArgument>(nest.weight);
+}
+
 bool isChannelwise(const Nest &nest) {
   return nest.reduction && nest.inputs[streamedInput(nest)].strides[nest.vectorLoop].is(1);
 }
@@ -87,11 +91,12 @@ Words formWords(Nest &nest) {
     return words;
   const View &shared = nest.inputs[*nest.shared], &streamed = nest.inputs[streamedInput(nest)];
   words.type = shared.buffer.type.getElementType();
-  if (nest.reductionLoops.empty() || !words.type.isInteger(8) ||
+  if (nest.reductionLoops.empty() || !words.type.isInteger() ||
       shared.strides[nest.vectorLoop].is(0))
     return words;
   int64_t last = nest.reductionLoops.back(), extent = nest.extents[last].staticValue();
-  std::optional<int64_t> lowest = lowestNibble(shared.buffer.value);
+  std::optional<int64_t> lowest =
+      words.type.isInteger(8) ? lowestNibble(shared.buffer.value) : std::nullopt;
   if (sumsByteProducts(*nest.reduction->body)) {
     if (extent >= Words::kPair && streamed.strides[last].is(1) &&
         streamed.strides[nest.vectorLoop].is(0))
@@ -245,13 +250,20 @@ Schedule chooseSchedule(const Nest &nest, const Words &words, const CpuTarget &t
                         : estimate(s.rows),
              isSpread ? 8 : kTallestTile, width);
   s.panels = ceilDiv(s.columns, s.panelWidth());
-  int64_t sharedBytes = nest.shared ? estimate(nest.iterations(nest.reductionLoops)) *
-                                          estimate(s.panels, 8) * s.panelWidth() * words.bytes()
-                                    : 0;
+  int64_t panelFloats = depthOf(s, nest) * s.panelWidth();
+  bool stages = decodesWeights(nest) && s.packs && !bandRows && !isChannelwise(nest) &&
+                estimate(s.rows) >= kFewestStagedTiles * s.tileRows &&
+                panelFloats <= kMostScratchFloats;
+  int64_t sharedBytes = !nest.shared ? 0
+                        : stages     ? panelFloats * estimate(s.panels, 8) * kFloatBytes
+                                     : estimate(nest.iterations(nest.reductionLoops)) *
+                                           estimate(s.panels, 8) * s.panelWidth() * words.bytes();
   // That reads and writes the rows in order. A band's are in the cache already.
   s.isTileMajor = s.line || sharedBytes <= (bandRows ? kNearBytes : kCacheBytes / 2);
   if (!bandRows)
     chooseItems(s, nest, target, sharedBytes);
+  if (stages && s.rowsPerItem >= kFewestStagedTiles * s.tileRows)
+    s.stagedPanels = s.isTileMajor ? s.panelsPerItem : 1;
   return s;
 }
 

@@ -12,6 +12,8 @@ constexpr int64_t kCacheLineBytes = 64, kCacheLineFloats = 16;
 /// After a longer reduction, the way in which a tile is written costs nothing to speak of.
 constexpr int64_t kShortDepth = 256;
 constexpr int64_t kTallestTile = 12;
+/// So many tiles must read a panel to pay for decoding it ahead of them.
+constexpr int64_t kFewestStagedTiles = 4;
 /// IREE limits the buffers of one kernel.
 constexpr size_t kMostBuffers = 24;
 /// It fits an L2 cache, and the local memory that the runtime gives each worker.
@@ -64,6 +66,9 @@ struct Schedule {
 
   /// Whether the shared input is first copied into panels that are contiguous.
   bool packs;
+  /// How many panels at a time are decoded into scratch memory, for all tiles to read. With 0, each
+  /// tile decodes them in registers.
+  int64_t stagedPanels;
   /// Whether to fetch the next panel from memory while working on this one.
   bool prefetches;
   /// Whether to fetch what a tile's epilogue reads and writes while it is summed.
@@ -72,6 +77,8 @@ struct Schedule {
 
 /// The input of the reduction that is not shared.
 inline int64_t streamedInput(const Nest &nest) { return nest.shared == 0 ? 1 : 0; }
+/// Whether the nest multiplies by float32 values that it makes from narrower weights.
+bool decodesWeights(const Nest &nest);
 /// Whether each column reduces over its own elements, as in pooling and depthwise convolution.
 bool isChannelwise(const Nest &nest);
 /// The number of panels of `width` floats that end with a cache line, which threads must not share.

@@ -10,7 +10,7 @@ namespace kiln {
 struct TiledNest {
   TiledNest(Nest given, View written, const CpuTarget &target, int64_t bandRows = 0);
 
-  /// Builds the kernels that pack the shared inputs, if the schedule has them.
+  /// Builds the kernels that pack the shared inputs, if the schedule has them and they are missing.
   void pack(const KernelContext &context);
   bool isPacked(int64_t input) const;
   /// The reduction loops that a packed input holds. A scale needs only those along which it varies.
@@ -57,6 +57,10 @@ protected:
     return total;
   }
 
+  static int64_t elementsPerCacheLine(const Memory &memory) {
+    return 8 * kCacheLineBytes / getElementTypeOrSelf(memory.memref).getIntOrFloatBitWidth();
+  }
+
   Shape extentsOf(const Loops &loops) {
     return llvm::map_to_vector<4>(loops, [&](int64_t loop) { return extents[loop]; });
   }
@@ -80,6 +84,11 @@ public:
 
   /// If the rows are static, the last tile steps back over earlier ones, even outside the span.
   void run(const Span &panels, const Span &rows);
+  /// The same, by way of scratch memory if the schedule has it and the rows are enough.
+  void runStaged(const Span &panels, const Span &rows);
+  /// The decoded weights of a panel, where the reduction loops are `at`: float32, or pairs of
+  /// int16.
+  Values weightsAt(const Size &panel, const Shape &at, int64_t term = 0);
 
   SmallVector<Memory> inputs;
   Memory output;
@@ -101,6 +110,10 @@ private:
 
   void eachTile(const Span &rows, function_ref<void(const Tile &)> body);
   Value read(int64_t input, const Size &row, int64_t vector, bool masked);
+  /// The same for a term of the reduction, whose word starts at `row`.
+  Value readTerm(int64_t input, const Size &row, int64_t vector, int64_t term);
+  Value readPairs(const Size &row, int64_t vector, Type element);
+  void enterPanel(const Size &panel);
   std::pair<Loops, Shape> mergedReduction();
   void prefetch(const Memory &memory, const Size &position, int64_t count, int locality);
   void prefetchNextBlock(const Tile &tile, const Size &step, int64_t count);
@@ -117,17 +130,18 @@ private:
 
   /// Sums of tiles. Reading them back keeps the epilogue's code short.
   Value sums;
-  /// The first panel of the batch, the first column of the current panel, and the tiles in the
+  /// The batch, its first panel, the first column of the current panel, and the tiles in the
   /// span.
-  Size batchPanel, column, tiles;
+  Size batch, batchPanel, column, tiles;
   /// Where the next packed block starts.
   Size upcoming;
+  /// Runs before each tile is summed.
+  function_ref<void(const Tile &, const Size &tiles)> beforeTile;
 };
 
 // These build the kernels that write the nest's result to `output`, and return its buffer.
 
-Value emitTiles(const KernelContext &context, const Nest &nest, const View &output,
-                const CpuTarget &target);
+Value emitTiles(const KernelContext &context, TiledNest tiled);
 /// Null unless the nest is a 3 x 3 convolution that Winograd's method makes quicker.
 Value emitWinograd(const KernelContext &context, const Nest &nest, const View &output,
                    const CpuTarget &target);

@@ -34,7 +34,8 @@ void VectorCode::store(Value vector, Value memref, const Size &position, Value m
     vector::StoreOp::create(b, vector, memref, position.materialize(b));
 }
 
-Value VectorCode::evaluate(const Stage &stage, Value previous, function_ref<Value(int64_t)> read) {
+Value VectorCode::evaluate(const Stage &stage, Value previous, function_ref<Value(int64_t)> read,
+                           Value wanted) {
   IRMapping values;
   values.map(stage.body->getArguments().back(), previous);
   for (auto [argument, source] : llvm::zip(stage.body->getArguments(), stage.sources)) {
@@ -64,7 +65,7 @@ Value VectorCode::evaluate(const Stage &stage, Value previous, function_ref<Valu
     copy->getResult(0).setType(vectorOf(op.getResult(0).getType()));
     values.map(op.getResult(0), copy->getResult(0));
   }
-  return vectorFor(stage.body->getTerminator()->getOperand(0));
+  return vectorFor(wanted ? wanted : stage.body->getTerminator()->getOperand(0));
 }
 
 Values VectorCode::repeat(const Size &begin, const Size &end, const Values &carried,

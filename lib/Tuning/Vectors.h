@@ -32,7 +32,9 @@ public:
   void store(Value vector, Value memref, const Size &position, Value mask = {});
 
   /// Runs the stage's body on vectors. `previous` is also the accumulator of a reduction.
-  Value evaluate(const Stage &stage, Value previous, function_ref<Value(int64_t)> read);
+  /// It gives the body's result, or its value `wanted`.
+  Value evaluate(const Stage &stage, Value previous, function_ref<Value(int64_t)> read,
+                 Value wanted = {});
 
   Values repeat(const Size &begin, const Size &end, const Values &carried,
                 function_ref<Values(const Size &, const Values &)> body);

@@ -2,6 +2,7 @@
 // tile, multiplied as matrices, and transformed back. A tile of side m takes (m + 2)² products in
 // place of 9 m².
 #include "Tiles.h"
+#include "kiln/Scalar.h"
 
 namespace kiln {
 
@@ -14,6 +15,10 @@ constexpr int64_t kFewestTilesAtRunTime = 256;
 /// Tiles of side 4 make the filters four times as large.
 constexpr int64_t kMostWeightsForSide4 = 1 << 19;
 
+/// Integer tiles have side 2. Their filters are doubled along each side to stay whole, and so the
+/// sums, which must still fit int32, are four times too large.
+constexpr int64_t kMostIntegerChannels = (1 << 15) / 9;
+
 /// The coefficients of the product of x - root, from the constant one.
 static SmallVector<double> polynomialWith(ArrayRef<double> roots, size_t length) {
   SmallVector<double> coefficients(length, 0);
@@ -24,28 +29,30 @@ static SmallVector<double> polynomialWith(ArrayRef<double> roots, size_t length)
   return coefficients;
 }
 
+/// `total` may be null. For integers, `weight` is whole.
+static Value addMultiple(ImplicitLocOpBuilder &b, Value total, Value x, double weight) {
+  Type type = x.getType(), element = getElementTypeOrSelf(type);
+  TypedAttr number = element.isInteger() ? TypedAttr(b.getIntegerAttr(element, std::lround(weight)))
+                                         : b.getFloatAttr(element, weight);
+  if (auto vector = dyn_cast<VectorType>(type))
+    number = DenseElementsAttr::get(vector, Attribute(number));
+  Value factor = arith::ConstantOp::create(b, number);
+  if (total && isa<VectorType>(type) && !element.isInteger())
+    return vector::FMAOp::create(b, x, factor, total);
+  Scalar term = Scalar(b, x, element) * Scalar(b, factor, element);
+  return total ? Scalar(b, total, element) + term : term;
+}
+
 /// matrix * grid * transposed matrix, for a square grid of scalars or vectors, row by row.
 static Values transformed(ImplicitLocOpBuilder &b, const Matrix &matrix, Values grid) {
-  Type type = grid[0].getType();
-  auto constant = [&](double number) -> Value {
-    TypedAttr element = b.getFloatAttr(getElementTypeOrSelf(type), number);
-    if (auto vector = dyn_cast<VectorType>(type))
-      element = DenseElementsAttr::get(vector, Attribute(element));
-    return arith::ConstantOp::create(b, element);
-  };
   size_t length = matrix[0].size();
   for (size_t lines : {length, matrix.size()}) {
     Values next;
     for (const auto &weights : matrix) {
       for (size_t line : llvm::seq(lines)) {
         Value total;
-        for (auto [weight, x] : llvm::zip(weights, ArrayRef(grid).slice(line * length, length))) {
-          if (weight != 0 && total && isa<VectorType>(type))
-            total = vector::FMAOp::create(b, x, constant(weight), total);
-          else if (Value term =
-                       weight != 0 ? arith::MulFOp::create(b, x, constant(weight)) : Value())
-            total = total ? arith::AddFOp::create(b, total, term) : term;
-        }
+        for (auto [weight, x] : llvm::zip(weights, ArrayRef(grid).slice(line * length, length)))
+          total = weight == 0 ? total : addMultiple(b, total, x, weight);
         next.push_back(total);
       }
     }
@@ -58,7 +65,7 @@ namespace {
 
 /// Toom-Cook's matrices, which evaluate at the points and at infinity.
 struct Transforms {
-  explicit Transforms(int64_t side) : output(side, SmallVector<double>(side + 2, 0)) {
+  Transforms(int64_t side, double factor) : output(side, SmallVector<double>(side + 2, 0)) {
     // These lose less precision than 1 and 2.
     SmallVector<double> points{0, 1, -1};
     if (side == 4)
@@ -67,7 +74,7 @@ struct Transforms {
       SmallVector<double> others = points;
       others.erase(others.begin() + index);
       input.push_back(polynomialWith(others, side + 2));
-      double scale = 1;
+      double scale = factor;
       for (double other : others)
         scale /= point - other;
       filter.push_back({scale, scale * point, scale * point * point});
@@ -75,7 +82,7 @@ struct Transforms {
         row[index] = std::exchange(power, power * point);
     }
     input.push_back(polynomialWith(points, side + 2));
-    filter.push_back({0, 0, 1});
+    filter.push_back({0, 0, factor});
     output.back().back() = 1;
   }
 
@@ -86,7 +93,7 @@ class Winograd {
 public:
   Winograd(const KernelContext &context, const Nest &nest, const CpuTarget &target)
       : context(context), nest(nest), target(target), filter(nest.inputs[*nest.shared]),
-        image(nest.inputs[1 - *nest.shared]) {}
+        image(nest.inputs[1 - *nest.shared]), isInteger(!nest.weight) {}
 
   bool match() {
     Loops others = nest.parallelLoops();
@@ -112,21 +119,35 @@ public:
         !isWide(nest.vectorLoop) || !image.strides[nest.vectorLoop].is(0) ||
         llvm::any_of(batch, [&](int64_t loop) { return !filter.strides[loop].is(0); }))
       return false;
+    for (int64_t scale : nest.scales)
+      if (llvm::any_of(batch,
+                       [&](int64_t loop) { return !nest.inputs[scale].strides[loop].is(0); }))
+        return false;
     channels = nest.extents[channel].staticValue();
     filters = nest.extents[nest.vectorLoop].staticValue();
+    if (isInteger)
+      return channels <= kMostIntegerChannels && channels % (2 * target.lanes) == 0 &&
+             nest.sharesWeights && image.buffer.type.getElementType().isInteger(16) && pays(2);
     return (9 * channels * filters <= kMostWeightsForSide4 && pays(4)) || pays(2);
   }
 
   Value emit(const View &output) {
-    Transforms matrices(side);
+    Transforms matrices(side, isInteger ? 2 : 1);
     for (int64_t loop : batch)
       grid.push_back(nest.extents[loop]);
     for (int64_t loop : plane)
       grid.push_back(ceilDiv(nest.extents[loop], side));
     tiles = product(grid);
-    iree::Buffer weights = transformFilter(matrices.filter);
-    return transformBack(matrices.output, multiply(transformInput(matrices.input), weights),
-                         output);
+    iree::Buffer weights = buffer({points, channels, filters}, image);
+    bool isNarrow = isInteger || decodesWeights(nest);
+    if (!isNarrow)
+      transformFilter(matrices.filter, weights);
+    TiledNest matmul = multiplication(transformInput(matrices.input), weights);
+    if (isNarrow)
+      matmul.packed[*nest.shared] = transformNarrowFilter(matrices.filter, matmul, output);
+    iree::Buffer products = matmul.output.buffer;
+    products.value = emitTiles(context, matmul);
+    return transformBack(matrices.output, products, output);
   }
 
 private:
@@ -144,12 +165,52 @@ private:
            3 * count * side * side <= 4 * outputs;
   }
 
-  iree::Buffer floats(const Shape &shape) const {
-    return {{}, RankedTensorType::get(staticShape(shape), context.b.getF32Type()), shape};
+  /// With the elements of `like`.
+  static iree::Buffer buffer(const Shape &shape, const View &like) {
+    return {{}, like.buffer.type.clone(staticShape(shape)), shape};
   }
 
-  iree::Buffer transformFilter(const Matrix &matrix) {
-    iree::Buffer result = floats({points, channels, filters});
+  /// Narrow filters stay so in memory, and each call transforms them into the panels of `matmul`.
+  /// The kernel takes the image too, which keeps it from running ahead of time.
+  iree::Buffer transformNarrowFilter(const Matrix &matrix, const TiledNest &matmul,
+                                     const View &output) {
+    TiledNest direct(nest, output, target);
+    direct.s.vectors = matmul.s.vectors;
+    direct.s.panels = matmul.s.panels;
+    direct.pack(context);
+    int64_t words = direct.nest.extents[channel].staticValue(),
+            width = matmul.packedWidth(*nest.shared);
+    Size panel = words * direct.s.words.terms() * width;
+    iree::Buffer result = buffer({points, matmul.s.panels, panel}, image);
+    auto emit = [&](iree::KernelBody &b) {
+      TileCode code(b, direct);
+      VectorCode(b, target.lanes).repeat(0, words, [&](const Size &word) {
+        Size position = b.item() * panel + word * (direct.s.words.terms() * width);
+        for (int64_t term : llvm::seq(direct.s.words.terms())) {
+          SmallVector<Values, 4> grids(direct.s.vectors);
+          for (int64_t tap : llvm::seq(9)) {
+            Shape at = llvm::map_to_vector<4>(direct.nest.reductionLoops, [&](int64_t loop) {
+              return loop == channel ? word : loop == taps[0] ? tap / 3 : tap % 3;
+            });
+            for (auto [elements, x] : llvm::zip(grids, code.weightsAt(b.item(), at, term)))
+              elements.push_back(x);
+          }
+          for (const Values &elements : grids) {
+            for (int64_t point = 0; Value x : transformed(b, matrix, elements))
+              vector::StoreOp::create(
+                  b, x, b.memory({}),
+                  (position + matmul.s.panels * panel * point++).materialize(b));
+            position = position + width / direct.s.vectors;
+          }
+        }
+      });
+    };
+    result.value = context.kernels.dispatch(context.b, "winograd_filter", matmul.s.panels,
+                                            direct.buffers(), result, emit);
+    return result;
+  }
+
+  void transformFilter(const Matrix &matrix, iree::Buffer &result) {
     auto emit = [&](iree::KernelBody &b, const Shape &place) {
       Shape at(nest.extents.size(), 0);
       std::tie(at[channel], at[nest.vectorLoop]) = std::pair(place[0], place[1]);
@@ -165,7 +226,6 @@ private:
     };
     result.value =
         dispatchEach(context, "winograd_filter", {channels, filters}, filter.buffer, result, emit);
-    return result;
   }
 
   /// Runs `emit` for each vector of `width` channels in each tile. `corner` has an index for each
@@ -173,27 +233,27 @@ private:
   Value eachTile(StringRef name, ArrayRef<iree::Buffer> inputs, const iree::Buffer &result,
                  int64_t loop, function_ref<void(VectorCode &, const Shape &, const Size &)> emit) {
     int64_t width = nest.extents[loop].staticValue();
+    int64_t lanes = target.lanes * (isInteger && loop == channel ? 2 : 1);
     Size items = product(ArrayRef(grid).drop_back());
     return context.kernels.dispatch(
         context.b, name, items, inputs, result, [&](iree::KernelBody &b) {
-          VectorCode code(b, target.lanes);
+          VectorCode code(b, lanes);
           Shape counts = b.import(grid), corner(nest.extents.size(), 0);
           Shape at = b.unflatten(b.item(), ArrayRef(counts).drop_back());
           for (auto [each, index] : llvm::zip(batch, at))
             corner[each] = index;
           corner[plane[0]] = at.back() * side;
-          code.nested(
-              {counts.back(), width / target.lanes}, {}, [&](const Shape &inner, const Values &) {
-                corner[plane[1]] = inner[0] * side;
-                corner[loop] = inner[1] * target.lanes;
-                emit(code, corner, (b.item() * counts.back() + inner[0]) * width + corner[loop]);
-                return Values();
-              });
+          code.nested({counts.back(), width / lanes}, {}, [&](const Shape &inner, const Values &) {
+            corner[plane[1]] = inner[0] * side;
+            corner[loop] = inner[1] * lanes;
+            emit(code, corner, (b.item() * counts.back() + inner[0]) * width + corner[loop]);
+            return Values();
+          });
         });
   }
 
   iree::Buffer transformInput(const Matrix &matrix) {
-    iree::Buffer result = floats({points, tiles, channels});
+    iree::Buffer result = buffer({points, tiles, channels}, image);
     auto emit = [&](VectorCode &code, const Shape &corner, Size position) {
       iree::KernelBody &b = code.b;
       Memory source = code.import(image);
@@ -215,24 +275,26 @@ private:
     return result;
   }
 
-  iree::Buffer multiply(const iree::Buffer &patches, const iree::Buffer &weights) {
+  TiledNest multiplication(const iree::Buffer &patches, const iree::Buffer &weights) {
     Nest matmul = nest;
     matmul.extents = {points, tiles, filters, channels};
     matmul.reductionLoops = {3};
     matmul.vectorLoop = 2;
     matmul.resultDims = {{0}, {1}, {2}};
     matmul.epilogue.clear();
+    matmul.scales.clear();
+    matmul.isDecoded = !isInteger;
     matmul.inputs.assign(2, {patches, 0, {tiles * channels, channels, 0, 1}});
     matmul.inputs[*nest.shared] = {weights, 0, {channels * filters, 0, 1, filters}};
-    iree::Buffer result = floats({points, tiles, filters});
-    result.value =
-        emitTiles(context, matmul, {result, 0, {tiles * filters, filters, 1, 0}}, target);
-    return result;
+    Shape shape{points, tiles, filters};
+    iree::Buffer result{
+        {}, RankedTensorType::get(staticShape(shape), nest.initial.getType()), shape};
+    return {matmul, {result, 0, {tiles * filters, filters, 1, 0}}, target};
   }
 
   Value transformBack(const Matrix &matrix, const iree::Buffer &products, const View &output) {
     SmallVector<iree::Buffer> inputs{products};
-    for (const View &view : llvm::drop_begin(nest.inputs, 2))
+    for (const View &view : llvm::drop_begin(nest.inputs, 2 + nest.scales.size()))
       inputs.push_back(view.buffer);
     auto emit = [&](VectorCode &code, const Shape &corner, const Size &position) {
       iree::KernelBody &b = code.b;
@@ -240,7 +302,7 @@ private:
       for (int64_t point : llvm::seq(points))
         sums.push_back(
             code.load(b.memory(products.value), position + b.import(tiles) * (point * filters)));
-      Value tile = b.scratch(side * side * target.lanes, b.getF32Type());
+      Value tile = b.scratch(side * side * target.lanes, nest.initial.getType());
       for (int64_t slot = 0; Value x : transformed(b, matrix, sums))
         code.store(x, tile, slot++ * target.lanes);
 
@@ -252,6 +314,8 @@ private:
         for (auto [loop, step] : llvm::zip(plane, inner))
           at[loop] = at[loop] + step;
         Value value = code.load(tile, (inner[0] * side + inner[1]) * target.lanes);
+        if (isInteger)
+          value = arith::ShRSIOp::create(b, value, code.splat(b.getI32IntegerAttr(2)));
         for (const Stage &stage : nest.epilogue)
           value = code.evaluate(stage, value, [&](int64_t input) {
             Memory memory = code.import(nest.inputs[input]);
@@ -270,6 +334,7 @@ private:
   const Nest &nest;
   const CpuTarget &target;
   const View &filter, &image;
+  const bool isInteger;
   /// Loops of the nest. Each of `taps` moves the window as its partner in `plane` does.
   Loops batch, plane, taps;
   int64_t channel = -1;
@@ -283,16 +348,14 @@ private:
 } // namespace
 
 static bool isSumOfProducts(const Nest &nest) {
-  Block &body = *nest.reduction->body;
-  auto input = [&](unsigned index) { return matchers::m_Val(body.getArgument(index)); };
-  return nest.initial == Builder(nest.initial.getContext()).getF32FloatAttr(0) &&
-         m_Op<arith::AddFOp>(input(2), m_Op<arith::MulFOp>(input(0), input(1)))
-             .match(body.getTerminator()->getOperand(0).getDefiningOp());
+  return nest.initial == Builder(nest.initial.getContext()).getZeroAttr(nest.initial.getType()) &&
+         (isa_and_present<BlockArgument>(nest.weight) || decodesWeights(nest) ||
+          sumsByteProducts(*nest.reduction->body));
 }
 
 Value emitWinograd(const KernelContext &context, const Nest &nest, const View &output,
                    const CpuTarget &target) {
-  if (!nest.shared || !nest.scales.empty() || !isSumOfProducts(nest))
+  if (!nest.shared || !isSumOfProducts(nest))
     return {};
   Winograd winograd(context, nest, target);
   return winograd.match() ? winograd.emit(output) : Value();

@@ -41,6 +41,10 @@ struct Nest {
   bool sharesWeights = false;
   /// Further shared inputs, from which the reduction decodes its weights: scales and zero points.
   SmallVector<int64_t> scales;
+  /// If the reduction sums products of floats, the value in its body that the shared inputs give.
+  Value weight;
+  /// Whether the shared input holds those values, whatever the body says.
+  bool isDecoded = false;
   SmallVector<Stage> epilogue;
   /// The padding that follows, if any. The nest then writes the inside of its result.
   tensor::PadOp border;
