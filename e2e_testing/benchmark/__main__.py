@@ -12,7 +12,7 @@ import torch
 import transformers
 
 from ..workloads import WORKLOADS
-from . import figures, machine, races, report, training
+from . import figures, machine, narrow, races, report, training
 from .engines import ENGINES, OURS, WORKER_STACK_FLAG, Subject
 from .timing import CALLS_PER_TURN
 
@@ -24,6 +24,9 @@ SECTIONS = {
         x.__name__: x
         for x in (figures.matmuls, figures.decoding, figures.overhead, figures.memory, figures.scaling)
     },
+    "half": narrow.half,
+    "int8": narrow.int8,
+    "weights-only": narrow.weights_only,
     "training": training.training,
 }
 PEERS = [name for name in ENGINES if name != OURS]

@@ -70,14 +70,14 @@ def _race(model: torch.nn.Module, calls: Mapping[str, Call], batch: torch.Tensor
     }
 
 
-def _loaded(name: str) -> torch.nn.Module:
+def loaded(name: str) -> torch.nn.Module:
     torch.manual_seed(0)
     return WORKLOADS[name].load().requires_grad_(False)
 
 
 def fixed_size(batch: int, settings: Settings) -> Iterator[Row]:
     for name in settings.models:
-        model = _loaded(name)
+        model = loaded(name)
         example, other = (torch.cat([WORKLOADS[name].draw_input() for _ in range(batch)]) for _ in range(2))
         calls, seconds = _started(Subject(copy.deepcopy(model), example), settings.peers)
         yield {"model": name, **_race(model, calls, other, settings.turns), "compile_s": seconds}
@@ -87,7 +87,7 @@ def dynamic_length(settings: Settings) -> Iterator[Row]:
     """One compile serves all lengths."""
     for name in settings.models:
         if not (example := WORKLOADS[name].draw_input()).is_floating_point():
-            model = _loaded(name)
+            model = loaded(name)
             calls, _ = _started(
                 Subject(copy.deepcopy(model), example, is_length_dynamic=True), settings.peers
             )

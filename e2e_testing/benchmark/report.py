@@ -24,6 +24,9 @@ def _number(value: float | None) -> str:
 def markdown(rows: Sequence[Row]) -> str:
     if "figure" in rows[0]:
         return "".join(f"- {x['figure']}: {_number(x['value'])} {x['unit']}\n" for x in rows)
+    if "errors" not in rows[0]:
+        cells = [[x if isinstance(x, str) else _number(x) for x in row.values()] for row in rows]
+        return table(list(rows[0]), cells)
     engines = _engines(rows)
     lines = [
         [
