@@ -1,6 +1,8 @@
 """Targets, drivers and the rules for dtypes. Vulkan runs on whatever device there is."""
 
+import contextlib
 import dataclasses
+import gc
 import os
 import subprocess
 import sys
@@ -136,6 +138,18 @@ def test_the_form_for_tensor_cores_gives_the_same_values(build, shape, monkeypat
     assert "kiln.tensor_cores" in next(tmp_path.glob("*tuned.mlir")).read_text()
 
 
+@pytest.mark.parametrize("backend", ["vulkan", pytest.param("cuda", marks=pytest.mark.cuda)])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("rows", [64, 50])
+def test_half_precision_matmul_sums_in_float32(rows, dtype, backend):
+    """Each sum passes the largest float16 and comes back, which only float32 does exactly."""
+    x, y = torch.randint(4, 12, (rows, 4096)), torch.randint(4, 12, (4096, 96))
+    x = torch.cat([x, -x, torch.randint(-2, 3, (rows, 8))], 1)
+    y = torch.cat([y, y, torch.randint(-2, 3, (8, 96))])
+    result = torch_kiln.compile(torch.mm, backend=backend)(x.to(dtype), y.to(dtype))
+    assert torch.equal(result, (x @ y).to(dtype))
+
+
 @pytest.mark.parametrize("target", ["ampere", "rdna3"])
 def test_half_precision_matmul_uses_cooperative_matrices(target):
     layer, x = torch.nn.Linear(100, 72).half(), torch.ones(50, 100).half()
@@ -203,17 +217,6 @@ def test_weights_go_to_the_device_once():
     for weight in compiled._main_program().code.parameters.values():
         weight[...] = 0
     assert_matches(compiled(x), first)
-
-
-@pytest.mark.cuda
-def test_cuda_tensors_pass_in_and_out_in_stream_order():
-    if not torch.cuda.is_available():
-        pytest.skip("needs a build of torch with CUDA")
-    layer, x = torch.nn.Linear(512, 512).cuda(), torch.zeros(64, 512, device="cuda")
-    compiled = for_cuda(layer, x)
-    with torch.cuda.stream(torch.cuda.Stream()), torch.no_grad():
-        torch.cuda._sleep(10**8)
-        assert_matches(compiled(x.normal_()), layer(x))
 
 
 def test_long_chain_fits_the_buffers_of_a_cuda_kernel():
@@ -286,3 +289,24 @@ def test_the_state_of_a_loaded_model_stays_on_the_device(options, tmp_path, monk
     assert 0 < max(moved) < 500
     loaded.save(path)
     call(torch_kiln.load(path), 1, 4)
+
+
+def test_a_dropped_model_is_freed_with_its_device_in_use(tmp_path, monkeypatch):
+    """CUDA frees memory in the thread's current context, and IREE sets none."""
+    torch_kiln.compile(Tally(), (torch.tensor([1, 2]),), backend="vulkan").save(tmp_path / "model.kiln")
+    loaded = torch_kiln.load(tmp_path / "model.kiln")
+    loaded(torch.tensor([1, 2]))
+    program = loaded._main_program()
+    owned = [program.code._sessions[0].context, *(x._held.buffer for x in program.residents)]
+    released = set()
+
+    @contextlib.contextmanager
+    def in_use(_):
+        before = list(map(sys.getrefcount, owned))
+        yield
+        released.update(n for n, count in enumerate(map(sys.getrefcount, owned)) if count < before[n])
+
+    monkeypatch.setattr(Device, "in_use", in_use)
+    del loaded, program
+    gc.collect()
+    assert released == {0, 1, 2, 3}

@@ -113,6 +113,9 @@ class _Session:
     """A context runs one call at a time."""
     workspace: Workspace | None
 
+    def __post_init__(self) -> None:
+        self.device.adopt(self)
+
 
 class Code:
     def __init__(self, target: Target, binary: Any, source: Any = b"", entry: str = "forward") -> None:

@@ -7,6 +7,7 @@ import os
 import sys
 import threading
 import time
+import weakref
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -60,6 +61,14 @@ class Device:
     def in_use(self) -> contextlib.AbstractContextManager[None]:
         """Surrounds all work with the device and its buffers."""
         return contextlib.nullcontext()
+
+    def adopt(self, holder: Any) -> None:
+        """The attributes of `holder` are freed within `in_use`, on whichever thread drops it."""
+        weakref.finalize(holder, self._free, vars(holder)).atexit = False
+
+    def _free(self, attributes: dict[str, Any]) -> None:
+        with self.in_use():
+            attributes.clear()
 
     def shares(self, array: Array) -> bool:
         """Whether the device works in the array's own memory."""

@@ -16,6 +16,9 @@ class _Held:
     staging: np.ndarray
     """It has the shape and dtype of what the buffer holds."""
 
+    def __post_init__(self) -> None:
+        self.device.adopt(self)
+
 
 class Resident:
     def __init__(self, array: np.ndarray) -> None:
