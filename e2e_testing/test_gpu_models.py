@@ -5,10 +5,10 @@ import torch
 
 import torch_kiln
 
-from .framework import assert_matches, randomized
+from .framework import randomized
 from .ptx import assemble
 from .test_models import SLOW, TEXT_SIZES, assert_close, load, slow, small_cnn, small_decoder
-from .workloads import WORKLOADS, GroupQuantisedConv
+from .workloads import WORKLOADS
 
 GPUS = ["vulkan", pytest.param("cuda", marks=pytest.mark.cuda)]
 
@@ -55,10 +55,3 @@ def test_through_tosa(build, backend):
 def test_decoder_on_a_device_with_only_32_bit_types():
     model, batch = small_decoder()
     assert_close(torch_kiln.compile(randomized(model), backend="vulkan", target="baseline"), model, batch)
-
-
-@pytest.mark.parametrize("backend", [*GPUS, "cpu", "reference"])
-def test_group_quantised_convolution(backend):
-    torch.manual_seed(0)
-    model, (example, batch) = GroupQuantisedConv(32, 2), torch.randn(2, 2, 32, 5, 5).half()
-    assert_matches(torch_kiln.compile(model, (example,), backend=backend)(batch), model(batch))

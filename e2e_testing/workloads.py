@@ -1,5 +1,6 @@
 """The models that torch-kiln is tested and timed on."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -24,9 +25,12 @@ class GroupQuantisedConv(torch.nn.Module):
     Each group of 16 channels shares a scale.
     """
 
+    source = staticmethod(functools.partial(torch.nn.Conv2d, kernel_size=3))
+    contract = staticmethod(torch.nn.functional.conv2d)
+
     def __init__(self, channels: int, filters: int) -> None:
         super().__init__()
-        source = torch.nn.Conv2d(channels, filters, 3).half().requires_grad_(False)
+        source = self.source(channels, filters).half().requires_grad_(False)
         levels, scale = self._quantised(source.weight)
         self.levels, self.scale = torch.nn.Buffer(levels.to(torch.int8)), torch.nn.Buffer(scale)
         self.bias = torch.nn.Buffer(source.bias.data)
@@ -39,7 +43,12 @@ class GroupQuantisedConv(torch.nn.Module):
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         x = torch.mul(*self._quantised(x)).flatten(1, 2)
-        return torch.nn.functional.conv2d(x, (self.levels * self.scale).flatten(1, 2), self.bias)
+        return self.contract(x, (self.levels * self.scale).flatten(1, 2), self.bias)
+
+
+class GroupQuantisedLinear(GroupQuantisedConv):
+    source = torch.nn.Linear
+    contract = staticmethod(torch.nn.functional.linear)
 
 
 @dataclass(frozen=True)
