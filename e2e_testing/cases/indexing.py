@@ -65,6 +65,18 @@ case(
     ints(-5, 5, 6),
     floats(6, 4),
 )
+case(
+    "index_put_one",
+    lambda x, i, y: put(x, [None, i], y),
+    floats("n", "s", 5),
+    ints(-4, 4, 1),
+    floats("n", 1, 5),
+)
+case(
+    "index_put_one_apart",
+    lambda x, i, y: put(x, [i, None, i[0] - 1], y, True),
+    *(x345, ints(-3, 3, 1, 1), floats(4)),
+)
 case("index_put_accumulate", lambda x, i, y: put(x, [i, i], y, True), x345, ints(0, 3, 9), floats(9, 5))
 case(
     "index_add_dynamic", lambda x, i, y: x.index_add(0, i, y), floats("m", 3), ints(0, 2, "s"), floats("s", 3)

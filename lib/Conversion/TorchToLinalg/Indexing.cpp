@@ -158,6 +158,25 @@ static Lowered index(Builder &b, Tensor input, OptionalTensors indices) {
   });
 }
 
+/// At one position, as a step of decoding writes its cache, the update is a single pass.
+static Tensor putOne(Builder &b, const Tensor &input, const AdvancedIndex &index,
+                     const Tensor &values, Update update) {
+  Indices origin(index.common.size(), 0);
+  Type wide = update == Update::Replace ? input.dtype() : torch::computeDtype(input.dtype());
+  return b.generate(input.shape(), input.dtype(), [&](const Indices &at) {
+    Indices from;
+    for (int64_t dim : index.untouched)
+      from.push_back(at[dim]);
+    from = from.slice(0, index.first) + origin + from.slice(index.first);
+    Scalar old = input[at].to(wide), isHit = b.constant(1, b.getI1Type());
+    for (auto [dim, checked] : llvm::zip(index.indexed, index.checked)) {
+      Scalar place = b.scalar(checked[origin]);
+      isHit = isHit & equal(place, b.scalar(at[dim]));
+    }
+    return isHit.select(updated(update, old, values.broadcast(from).to(wide)), old);
+  });
+}
+
 static Lowered indexPut(Builder &b, Tensor input, OptionalTensors indices, Tensor values,
                         bool accumulates) {
   AdvancedIndex index;
@@ -171,6 +190,9 @@ static Lowered indexPut(Builder &b, Tensor input, OptionalTensors indices, Tenso
     return refuse("'values' of shape {0} do not broadcast to {1}", describe(values.shape()),
                   describe(shape));
 
+  Update update = accumulates ? Update::Add : Update::Replace;
+  if (product(index.common).is(1))
+    return putOne(b, input, index, values, update);
   Tensor rows = b.generate(index.common, torch::int64Dtype(b.getContext()), [&](const Indices &at) {
     Size flat = 0;
     for (auto [dim, checked] : llvm::zip(index.indexed, index.checked))
@@ -188,8 +210,7 @@ static Lowered indexPut(Builder &b, Tensor input, OptionalTensors indices, Tenso
   Size count = product(index.common), width = product(index.others);
   Tensor result = b.scatter(
       b.reshape(target, {1, product(target.shape().slice(0, std::ssize(index.indexed))), width}),
-      b.reshape(rows, {1, count}), b.reshape(updates, {1, count, width}),
-      accumulates ? Update::Add : Update::Replace);
+      b.reshape(rows, {1, count}), b.reshape(updates, {1, count, width}), update);
   return b.transpose(b.reshape(result, target.shape()), invertPermutationVector(order));
 }
 
