@@ -128,6 +128,7 @@ struct GenerateCpuKernels : impl::GenerateCpuKernelsBase<GenerateCpuKernels> {
       return signalPassFailure();
     }
     iree::Kernels kernels(getOperation(), iree::Device::Cpu);
+    kernels.threads = threads;
     for (auto function : llvm::to_vector(getOperation().getOps<func::FuncOp>()))
       rewrite(function, kernels, {vectorBits / 32, vectorRegisters, threads});
   }

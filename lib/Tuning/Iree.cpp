@@ -184,6 +184,20 @@ constexpr int64_t kThreadsPerWorkgroup = 64;
 /// The most that every Vulkan device can launch.
 constexpr int64_t kMostWorkgroups = 65535;
 
+/// Once there are so many workgroups for each CPU thread, IREE hands them out in runs of that
+/// length. Of 24, one thread would then run 16.
+constexpr int64_t kRunLength = 8;
+
+/// The number of runs that gives each thread as many, with their items spread evenly and the rest
+/// of each run idle; or 0 if the items need no spreading.
+static Size runsFor(const Size &items, int64_t threads) {
+  constexpr int64_t kItemsPerRun = 4, kManyRuns = 32;
+  int64_t each = items.staticValue() / (kRunLength * threads);
+  if (threads == 1 || (items.isStatic() && (each == 0 || each >= kManyRuns)))
+    return 0;
+  return ceilDiv(items, kItemsPerRun * threads) * threads;
+}
+
 static Size workgroupsFor(const Size &items, Device device) {
   // CUDA cannot launch none.
   return device == Device::Cpu ? items
@@ -268,7 +282,14 @@ Value Kernels::dispatch(ImplicitLocOpBuilder &b, StringRef name, const Size &ite
   KernelBody body(b.getLoc(), function.addEntryBlock(), buffers, device, storedBool);
   body.currentItem = gridIndex(body, "stream.dispatch.workgroup.id", b.getIndexAttr(0));
   body.start = &body.block->front();
-  if (device != Device::Cpu) {
+  Size runs = runsFor(items, threads);
+  if (!runs.is(0)) {
+    Size run = body.currentItem, place = body.peel(run, kRunLength);
+    Size count = body.import(items), divisor = max(body.import(runs), 1);
+    Size first = run * count / divisor + place;
+    body.currentItem = {
+        body, body.enterLoop(first, min(first + 1, (run + 1) * count / divisor)).getInductionVar()};
+  } else if (device != Device::Cpu) {
     Size count = body.import(items), step = workgroupsFor(count, device) * kThreadsPerWorkgroup;
     Size first = body.currentItem * kThreadsPerWorkgroup +
                  gridIndex(body, "gpu.thread_id", opaque(b, kGpu, "dim<x>"));
@@ -301,7 +322,8 @@ Value Kernels::dispatch(ImplicitLocOpBuilder &b, StringRef name, const Size &ite
   }
   StringAttr symbol = add(name, function);
 
-  SmallVector<Value> operands{workgroupsFor(items, device).materialize(b)};
+  SmallVector<Value> operands{
+      workgroupsFor(runs.is(0) ? items : runs * kRunLength, device).materialize(b)};
   SmallVector<int32_t> segments{1};
   for (const auto &segment : {arguments, inputSizes, resultSizes}) {
     llvm::append_range(operands, segment);

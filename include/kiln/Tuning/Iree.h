@@ -105,6 +105,8 @@ public:
         nextNumber(module.getBody()->getOperations().size()) {}
 
   const Device device;
+  /// The CPU threads that work items are dealt out evenly for.
+  int64_t threads = 1;
 
   /// Builds a call that runs `emit`'s code for each of `items`, in parallel.
   Value dispatch(ImplicitLocOpBuilder &b, StringRef name, const Size &items,
