@@ -45,5 +45,10 @@ for reason, targets, *names in [
     ),
     ("without float64, powers have the device's own precision", ["vulkan_baseline"], "powers_are_exact"),
     ("TOSA divides by a reciprocal, which may flush to zero", ["tosa"], "div_edges"),
+    (
+        "the largest value lies on a tie between two levels, and TOSA divides by a reciprocal",
+        (*TOSA_ON_IREE, "reference_model"),
+        "quantize_symmetric",
+    ),
 ]:
     limit(reason, targets, AssertionError, *names)

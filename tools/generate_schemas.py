@@ -13,6 +13,11 @@ OURS = [
     "kiln::integer_convolution(Tensor input, Tensor weight, Any input_zero, Any weight_zero, int[] stride, "
     "int[] padding, int[] dilation, bool transposed, int[] output_padding, int groups) -> Tensor",
     "kiln::dequantize(Tensor sums, Any scale) -> Tensor",
+    # What kiln-requantise builds, for TOSA alone.
+    "kiln::rescale(Tensor input, Tensor multiplier, Tensor shift, int input_zero, int output_zero) -> Tensor",
+    "kiln::table(Tensor input, Tensor entries) -> Tensor",
+    "kiln::shifted_product(Tensor lhs, Tensor rhs, int shift) -> Tensor",
+    "kiln::tosa_matmul(Tensor lhs, Tensor rhs, int lhs_zero, int rhs_zero) -> Tensor",
 ]
 # These have their own syntax, in Torch.td.
 STRUCTURAL = {"prim.If", "prim.Loop", "prim.ListConstruct", "prim.ListUnpack", "prim.TupleConstruct"}

@@ -39,6 +39,11 @@ def ConvertTorchToLinalg : Pass<"convert-torch-to-linalg", "mlir::func::FuncOp">
   let dependentDialects = !listconcat(linalgDialects, ["kiln::torch::TorchConversionDialect"]);
 }
 
+def Requantise : Pass<"kiln-requantise", "mlir::func::FuncOp"> {
+  let summary = "Compute the float ops between dequantize and quantize ops with TOSA's integer ops";
+  let dependentDialects = !listconcat(linalgDialects, ["kiln::torch::TorchConversionDialect"]);
+}
+
 def ConvertTorchForTosa : Pass<"kiln-convert-torch-for-tosa", "mlir::func::FuncOp"> {
   let summary = "The first half of convert-torch-to-tosa: TOSA's convolutions and poolings, and linalg for the rest";
   let options = [Option<"checkValues", "check-values", "bool", "false", "Keep run-time checks, as cf.assert">];

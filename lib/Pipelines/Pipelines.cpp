@@ -93,8 +93,11 @@ static void buildTosaConversion(OpPassManager &pm, const TosaOptions &options) {
 static void buildTosaPipeline(OpPassManager &pm, const TosaOptions &options) {
   pm.addPass(createInlinerPass());
   pm.addNestedPass<func::FuncOp>(createCSEPass());
-  pm.addNestedPass<func::FuncOp>(createFoldBatchNorm());
+  // Folding batch norm first would put floats between a dequantised filter and its convolution.
   pm.addNestedPass<func::FuncOp>(createIntegerContractions());
+  pm.addNestedPass<func::FuncOp>(createFoldBatchNorm());
+  addCleanup(pm);
+  pm.addNestedPass<func::FuncOp>(createRequantise());
   addCleanup(pm);
   pm.addNestedPass<func::FuncOp>(createConvertTorchForTosa({options.checkValues}));
   pm.addPass(createFuncBackendTypeConversion());

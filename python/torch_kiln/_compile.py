@@ -16,6 +16,7 @@ from ._backend.targets import Toolchain, toolchain_for
 from ._capture import Captured, Model, capture
 from ._capture.arguments import Arguments
 from ._import import import_graph
+from ._inline import with_known_scales
 from ._lower import output_type_named
 from ._runtime import arrays
 from ._runtime.executable import Executable
@@ -61,6 +62,8 @@ class _Trace:
             import_graph(captured, overwrites=options.trains),
             captured.numbered_weights(),
         )
+        if self._tosa:
+            self._source = with_known_scales(self._source, captured.weights)
         if self._tosa and self.interface.guards:
             # Each new shape is compiled later, when the model's own weights may have changed.
             self._weights = {number: arrays.copied(weight) for number, weight in self._weights.items()}

@@ -7,6 +7,7 @@ import torch
 import torch_mlir.ir as ir
 
 from ._capture.weights import Weight
+from ._import import new_context
 from ._runtime.arrays import as_real
 from ._runtime.code import converted
 
@@ -32,18 +33,37 @@ def _elements(weight: Weight, argument_type: ir.Type) -> ir.Attribute:
     return ir.DenseResourceElementsAttr.get_from_buffer(data.numpy(), name, stored, alignment=64)
 
 
+def _replace_with_constant(argument: Any, weight: Weight, output_type: str) -> None:
+    op, attribute = _CONSTANT_OPS.get(output_type, ("torch.vtensor.literal", "value"))
+    if any(True for _ in argument.uses):
+        value = {attribute: _elements(weight, argument.type)}
+        argument.replace_all_uses_with(ir.Operation.create(op, [argument.type], attributes=value).result)
+
+
+def with_known_scales(source: str, weights: list[Weight]) -> str:
+    """An imported module in which, if it quantises, the weights that are vectors are literals.
+
+    Integer TOSA needs the values of scales and biases to choose its arithmetic.
+    """
+    if "quantized_decomposed.quantize_per_tensor" not in source:
+        return source
+    module = ir.Module.parse(source, new_context())
+    *_, function = module.body.operations
+    block = function.entry_block
+    with function.location, ir.InsertionPoint.at_block_begin(block):
+        for argument, weight in zip(reversed(list(block.arguments)), reversed(weights), strict=False):
+            if weight.tensor.numel() in (1, *weight.tensor.shape):
+                _replace_with_constant(argument, weight, "torch")
+    return module.operation.get_asm(print_generic_op_form=True, enable_debug_info=True, assume_verified=True)
+
+
 def inline_weights(function: Any, weights: list[Weight], output_type: str) -> None:
     """The weights are the function's last arguments."""
-    op, attribute = _CONSTANT_OPS.get(output_type, ("torch.vtensor.literal", "value"))
     block = function.entry_block
     first = len(block.arguments) - len(weights)
     with function.location, ir.InsertionPoint.at_block_begin(block):
         for argument, weight in zip(list(block.arguments)[first:], weights, strict=True):
-            if any(True for _ in argument.uses):
-                value = {attribute: _elements(weight, argument.type)}
-                argument.replace_all_uses_with(
-                    ir.Operation.create(op, [argument.type], attributes=value).result
-                )
+            _replace_with_constant(argument, weight, output_type)
         for index in reversed(range(first, len(block.arguments))):
             block.erase_argument(index)
         inputs = function.type.inputs[:first]

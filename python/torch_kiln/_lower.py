@@ -12,7 +12,7 @@ from ._backend.build import prepared_weights
 from ._capture import Captured, Model, capture
 from ._capture.weights import Weight
 from ._import import import_graph, new_context
-from ._inline import inline_weights
+from ._inline import inline_weights, with_known_scales
 from ._native import LINALG_PIPELINE, run_pipeline
 from ._runtime import arrays
 from ._stages import IrFolder, announce, keeping_ir, kept
@@ -73,6 +73,8 @@ def lower_captured(
                 "signature cannot express. Call model.eval() if it is in training mode, or use compile"
             )
         imported = import_graph(captured)
+        if output_type == "tosa" and not external_weights:
+            imported = with_known_scales(imported, captured.weights)
         announce(f"lowering to {output_type}")
         text = kept(f"{output_type}.mlir", run_pipeline(imported, *passes))
         lowered = ir.Module.parse(text, context)

@@ -172,7 +172,28 @@ private:
                : b.arrayOf(size.dynamicValue()).moved({}, rank);
   }
 
-  Array matmul(Array lhs, Array rhs, int64_t depth) {
+  /// A factor of tosa.matmul: a float, or an int8 less its zero point.
+  struct Factor {
+    Value element;
+    TypedAttr zero;
+  };
+
+  std::optional<Factor> factorOf(Value value) {
+    if (isa<FloatType>(value.getType()))
+      return Factor{value, b.getZeroAttr(b.storageOf(value.getType()))};
+    APInt zero(32, 0);
+    auto difference = value.getDefiningOp<arith::SubIOp>();
+    if (difference && matchPattern(difference.getRhs(), m_ConstantInt(&zero)))
+      value = difference.getLhs();
+    auto widening = value.getDefiningOp<arith::ExtSIOp>();
+    if (!widening || !widening.getIn().getType().isInteger(8) || !value.getType().isInteger(32) ||
+        !zero.isSignedIntN(8))
+      return std::nullopt;
+    return Factor{widening.getIn(), b.getIntegerAttr(b.getI8Type(), zero.trunc(8))};
+  }
+
+  Array matmul(Factor left, Factor right, int64_t depth) {
+    Array lhs = at(left.element), rhs = at(right.element);
     Ints batch, rows, columns;
     for (int64_t loop : llvm::seq(depth))
       (rhs.shape[loop].is(1) ? rows : lhs.shape[loop].is(1) ? columns : batch).push_back(loop);
@@ -186,9 +207,10 @@ private:
     };
     lhs = b.grouped(whole(lhs), {batch, rows, {depth}});
     rhs = b.grouped(whole(rhs), {batch, {depth}, columns});
-    Value zero = b.splat(b.getZeroAttr(lhs.element()), 1).value;
-    return ungrouped(b.op("matmul", lhs.element(), {lhs.shape[0], lhs.shape[1], rhs.shape[2]},
-                          {0, 1, 2}, {b.natural(lhs), b.natural(rhs), zero, zero}),
+    Type sum = lhs.element().isInteger() ? b.getI32Type() : lhs.element();
+    return ungrouped(b.op("matmul", sum, {lhs.shape[0], lhs.shape[1], rhs.shape[2]}, {0, 1, 2},
+                          {b.natural(lhs), b.natural(rhs), b.splat(left.zero, 1).value,
+                           b.splat(right.zero, 1).value}),
                      {batch, rows, columns}, sizes);
   }
 
@@ -218,9 +240,12 @@ private:
     if (!combine || !llvm::is_contained(combine->getOperands(), accumulator))
       return at(yielded);
     Value term = combine->getOperand(combine->getOperand(0) == accumulator);
-    auto product = term.getDefiningOp<arith::MulFOp>();
-    if (product && isa<arith::AddFOp>(combine) && kept + 1 == rank)
-      return matmul(at(product.getLhs()), at(product.getRhs()), kept);
+    Operation *product = term.getDefiningOp();
+    if (isa_and_nonnull<arith::MulFOp, arith::MulIOp>(product) &&
+        isa<arith::AddFOp, arith::AddIOp>(combine) && kept + 1 == rank)
+      if (auto left = factorOf(product->getOperand(0)), right = factorOf(product->getOperand(1));
+          left && right)
+        return matmul(*left, *right, kept);
 
     Array terms = at(term);
     Shape shape = terms.shape;

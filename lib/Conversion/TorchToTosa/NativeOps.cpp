@@ -1,5 +1,6 @@
 // The ops for which TOSA has something better than a formula: convolution and pooling.
 // They are channels-last; the transposes around them cancel in the translation.
+#include "IntegerOps.h"
 #include "kiln/Conversion/Driver.h"
 #include "kiln/Conversion/TorchToLinalg/Window.h"
 #include "kiln/Passes.h"
@@ -27,6 +28,14 @@ class TosaBuilder : public Builder {
 public:
   using Builder::Builder;
 
+  std::optional<Lowered> lowerForTosa(Operation *replaced) {
+    const auto *rule = to_tosa::integerRules().find(replaced);
+    if (!rule || !resultProblem(replaced).empty())
+      return lower(replaced);
+    startReplacing(replaced);
+    return (*rule)(*this, replaced);
+  }
+
   bool hasLoops() const override { return false; }
 
   Tensor nativeConvolution(const Tensor &input, const Tensor &filter,
@@ -34,43 +43,28 @@ public:
                            const Indices &before, const Indices &shape, int64_t groups) override {
     if (!torch::isFloat(input.dtype()) || input.isEmpty())
       return {};
-    Type dtype = input.dtype();
-    Sliding sliding = slide(input, window, before, shape, constant(0, dtype));
-    Tensor weights = channelsLast(filter),
-           offsets = bias ? convert(*bias, dtype) : fill({shape[1]}, constant(0, dtype));
-    int64_t last = weights.rank() - 1;
-    auto convolve = [&](StringRef name, const Tensor &x, const Tensor &w, const Tensor &offset) {
-      Value zero = fill({1}, constant(0, dtype));
-      return native(name, {x, w, offset, zero, zero}, sliding.shape.with(last, offset.size(0)),
-                    dtype, sliding,
-                    {{"dilation", getDenseI64ArrayAttr(sliding.dilation)},
-                     {"acc_type", TypeAttr::get(getF32Type())}});
-    };
-    if (groups > 1 && filter.size(1).is(1) && last == 3) {
-      Tensor byChannel =
-          reshape(weights, {groups, shape[1] / groups, weights.size(1), weights.size(2)});
-      return channelsFirst(convolve("tosa.depthwise_conv2d", sliding.input,
-                                    transpose(byChannel, {2, 3, 0, 1}), offsets),
-                           shape);
-    }
-    SmallVector<Tensor, 1> parts;
-    for (int64_t group : llvm::seq(groups)) {
-      auto part = [&](const Tensor &x, int64_t dim) {
-        Size size = x.size(dim) / groups;
-        return slice(x, Indices(x.rank(), 0).with(dim, size * group), x.shape().with(dim, size),
-                     Indices(x.rank(), 1));
-      };
-      parts.push_back(convolve(last == 3 ? "tosa.conv2d" : "tosa.conv3d", part(sliding.input, last),
-                               part(weights, 0), part(offsets, 0)));
-    }
-    return channelsFirst(concat(parts, last), shape);
+    return convolve(input, filter, bias, constant(0, input.dtype()), window, before, shape, groups);
+  }
+
+  Tensor nativeIntegerConvolution(const Tensor &input, const Tensor &filter, int64_t inputZero,
+                                  const Window &window, const Indices &before, const Indices &shape,
+                                  int64_t groups) override {
+    if (input.isEmpty() || !shape[1].isStatic())
+      return {};
+    // A constant, where a fill would be a tosa.tile.
+    Type zeros = RankedTensorType::get(shape[1].staticValue(), getI32Type());
+    Tensor bias =
+        wrap(arith::ConstantOp::create(*this, getZeroAttr(zeros)), resultDtype(), {shape[1]});
+    return convolve(input, filter, bias, constant(static_cast<double>(inputZero), input.dtype()),
+                    window, before, shape, groups);
   }
 
   Tensor nativePool(bool isMax, const Tensor &input, const Window &window, const Indices &before,
                     const Indices &shape) override {
     bool isDynamic =
         !ShapedType::isStaticShape(staticShape(input.shape().slice(input.rank() - window.rank())));
-    if (!torch::isFloat(input.dtype()) || input.isEmpty() || window.rank() > 2 ||
+    bool isFloat = torch::isFloat(input.dtype());
+    if (!(isFloat || input.dtype().isSignedInteger(8)) || input.isEmpty() || window.rank() > 2 ||
         (isDynamic && !isMax) ||
         llvm::any_of(window.dilation, [](int64_t step) { return step != 1; }))
       return {};
@@ -81,11 +75,10 @@ public:
     NamedAttribute kernel(
         "kernel", getDenseI64ArrayAttr(staticShape(Indices(2 - window.rank(), 1) + window.size)));
     Value zero = fill({1}, constant(0, input.dtype()));
-    Tensor result =
-        isMax ? native("tosa.max_pool2d", Value(sliding.input), sliding.shape, input.dtype(),
-                       sliding, kernel)
-              : native("tosa.avg_pool2d", {sliding.input, zero, zero}, sliding.shape, input.dtype(),
-                       sliding, {kernel, {"acc_type", TypeAttr::get(getF32Type())}});
+    Tensor result = isMax ? native("tosa.max_pool2d", Value(sliding.input), sliding.shape,
+                                   input.dtype(), sliding, kernel)
+                          : native("tosa.avg_pool2d", {sliding.input, zero, zero}, sliding.shape,
+                                   input.dtype(), sliding, {kernel, sumType(input)});
     result = channelsFirst(result, batched);
     return batch.empty() ? result : reshape(result, shape);
   }
@@ -125,6 +118,45 @@ public:
   }
 
 private:
+  Tensor convolve(const Tensor &input, const Tensor &filter, const std::optional<Tensor> &bias,
+                  Scalar inputZero, const Window &window, const Indices &before,
+                  const Indices &shape, int64_t groups) {
+    Type dtype = inputZero.isFloat() ? input.dtype() : getIntegerType(32, /*isSigned=*/true);
+    Sliding sliding = slide(input, window, before, shape, inputZero);
+    Tensor weights = channelsLast(filter),
+           offsets = bias ? convert(*bias, dtype) : fill({shape[1]}, constant(0, dtype));
+    int64_t last = weights.rank() - 1;
+    auto convolveWith = [&](StringRef name, const Tensor &x, const Tensor &w,
+                            const Tensor &offset) {
+      return native(name, {x, w, offset, fill({1}, inputZero), fill({1}, inputZero.like(0))},
+                    sliding.shape.with(last, offset.size(0)), dtype, sliding,
+                    {{"dilation", getDenseI64ArrayAttr(sliding.dilation)}, sumType(x)});
+    };
+    if (groups > 1 && filter.size(1).is(1) && last == 3) {
+      Tensor byChannel =
+          reshape(weights, {groups, shape[1] / groups, weights.size(1), weights.size(2)});
+      return channelsFirst(convolveWith("tosa.depthwise_conv2d", sliding.input,
+                                        transpose(byChannel, {2, 3, 0, 1}), offsets),
+                           shape);
+    }
+    SmallVector<Tensor, 1> parts;
+    for (int64_t group : llvm::seq(groups)) {
+      auto part = [&](const Tensor &x, int64_t dim) {
+        Size size = x.size(dim) / groups;
+        return slice(x, Indices(x.rank(), 0).with(dim, size * group), x.shape().with(dim, size),
+                     Indices(x.rank(), 1));
+      };
+      parts.push_back(convolveWith(last == 3 ? "tosa.conv2d" : "tosa.conv3d",
+                                   part(sliding.input, last), part(weights, 0), part(offsets, 0)));
+    }
+    return channelsFirst(concat(parts, last), shape);
+  }
+
+  NamedAttribute sumType(const Tensor &input) {
+    return {"acc_type",
+            TypeAttr::get(torch::isFloat(input.dtype()) ? Type(getF32Type()) : getI32Type())};
+  }
+
   /// [N, C, H, W] to [N, H, W, C]. A missing H becomes 1.
   Tensor channelsLast(const Tensor &x) {
     Ints order = llvm::to_vector(llvm::seq(x.rank()));
@@ -170,7 +202,7 @@ private:
     NamedAttrList all(attributes);
     all.set("pad", getDenseI64ArrayAttr(sliding.pad));
     all.set("stride", getDenseI64ArrayAttr(sliding.stride));
-    Type type = RankedTensorType::get(staticShape(shape), dtype);
+    Type type = RankedTensorType::get(staticShape(shape), torch::signless(dtype));
     return wrap(OpBuilder::create(getLoc(), getStringAttr(name), operands, type, all.getAttrs())
                     ->getResult(0),
                 dtype, shape);
@@ -184,7 +216,8 @@ struct ConvertTorchForTosa : impl::ConvertTorchForTosaBase<ConvertTorchForTosa> 
     nameLocations(getOperation());
     TosaBuilder builder(&getContext(), checkValues);
     if (failed(convertFunction(
-            getOperation(), [&](Operation *op) { return builder.lower(op); }, /*fixesLoops=*/true)))
+            getOperation(), [&](Operation *op) { return builder.lowerForTosa(op); },
+            /*fixesLoops=*/true)))
       signalPassFailure();
   }
 };

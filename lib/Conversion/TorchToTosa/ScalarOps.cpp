@@ -199,6 +199,16 @@ Array Translator::integerOp(Operation *op, SmallVector<Array, 3> operands) {
     return map(("logical_" + name.drop_back()).str(), operands);
   }
 
+  if (isa<arith::AndIOp, arith::OrIOp, arith::XOrIOp>(op))
+    return map(("bitwise_" + name.drop_back()).str(), operands);
+  if (IntegerAttr limit; given.isInteger(8) && isa<arith::MaxSIOp, arith::MinSIOp>(op) &&
+                         matchPattern(op->getOperand(1), m_Constant(&limit))) {
+    bool isLower = isa<arith::MaxSIOp>(op);
+    return map("clamp", operands[0], {},
+               {{"min_val", isLower ? limit : getI8IntegerAttr(INT8_MIN)},
+                {"max_val", isLower ? getI8IntegerAttr(INT8_MAX) : limit}});
+  }
+
   auto comparison = dyn_cast<arith::CmpIOp>(op);
   StringRef predicate = comparison ? arith::stringifyCmpIPredicate(comparison.getPredicate()) : "";
   bool isUnsigned = name.ends_with("ui") || name == "uitofp" || predicate.starts_with("u");
@@ -248,9 +258,6 @@ Array Translator::integerOp(Operation *op, SmallVector<Array, 3> operands) {
                              .Cases({"divsi", "divui"}, "intdiv")
                              .Cases({"maxsi", "maxui"}, "maximum")
                              .Cases({"minsi", "minui"}, "minimum")
-                             .Case("andi", "bitwise_and")
-                             .Case("ori", "bitwise_or")
-                             .Case("xori", "bitwise_xor")
                              .Default("");
   if (translated.empty())
     refuse("TOSA has nothing for " + op->getName().getStringRef());

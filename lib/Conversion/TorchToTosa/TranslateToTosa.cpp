@@ -1,3 +1,4 @@
+#include "IntegerOps.h"
 #include "Translator.h"
 #include "kiln/Conversion/Driver.h"
 #include "kiln/Passes.h"
@@ -192,6 +193,7 @@ struct TranslateToTosa : impl::TranslateToTosaBase<TranslateToTosa> {
     function.setType(
         b.getFunctionType(body.getArgumentTypes(), body.getTerminator()->getOperandTypes()));
     eraseDeadOps(function);
+    function.walk(foldIntoBias);
     IRRewriter rewriter(&getContext());
     DominanceInfo dominance;
     eliminateCommonSubExpressions(rewriter, dominance, function);

@@ -80,12 +80,31 @@ Array Translator::arrayOf(Value value) {
   return arrays[value] = array;
 }
 
-/// A convolution or pooling, which is TOSA already.
+/// An op that is TOSA already.
 Array Translator::nativeOp(Operation *op) {
-  auto operands = llvm::map_to_vector(op->getOperands(), [&](Value x) { return result(x); });
+  Type element = storageOf(op->getResult(0).getType());
+  if (auto product = dyn_cast<tosa::MulOp>(op)) {
+    Array result = map("mul", {arrayOf(product.getInput1()), arrayOf(product.getInput2())});
+    InsertionGuard guard(*this);
+    setInsertionPoint(result.value.getDefiningOp());
+    result.value.getDefiningOp<tosa::MulOp>().getShiftMutable().set(
+        this->result(product.getShift()));
+    return result;
+  }
   Shape shape = shapeOf(*this, op->getResult(0));
-  return Emitter::op(op->getName().stripDialect(), getElementTypeOrSelf(operands[0]), shape,
-                     naturalOrder(std::ssize(shape)), operands, op->getAttrDictionary().getValue());
+  Ints order = naturalOrder(std::ssize(shape));
+  // These keep their input's layout, apart from the channels that a rescale has last.
+  if (isa<tosa::RescaleOp, tosa::TableOp>(op)) {
+    Array input = arrayOf(op->getOperand(0));
+    std::tie(shape, order) = std::pair(input.shape, input.order);
+    if (auto rescale = dyn_cast<tosa::RescaleOp>(op); rescale && rescale.getPerChannel())
+      std::ranges::stable_partition(order, [&](int64_t dim) { return dim + 1 < input.rank(); });
+  }
+  SmallVector<Value> operands{stored(arrayOf(op->getOperand(0)), order)};
+  for (Value operand : op->getOperands().drop_front())
+    operands.push_back(result(operand));
+  return Emitter::op(op->getName().stripDialect(), element, shape, order, operands,
+                     op->getAttrDictionary().getValue());
 }
 
 Array Translator::tensorOp(Operation *op) {

@@ -1,0 +1,13 @@
+// TOSA's integer ops, which kiln-requantise has chosen.
+#pragma once
+
+#include "kiln/Conversion/TorchToLinalg/Builder.h"
+
+namespace kiln::to_tosa {
+
+const to_linalg::LinalgRules &integerRules();
+
+/// If `op` adds a constant to each channel of an integer convolution, makes that its bias.
+void foldIntoBias(Operation *op);
+
+} // namespace kiln::to_tosa
