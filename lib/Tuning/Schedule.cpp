@@ -133,8 +133,8 @@ static void chooseTile(Schedule &s, const CpuTarget &target, int64_t rows, int64
   s.lanes = std::min(target.lanes, columns);
   // Along a line, neighbouring sums read the same vectors, which need registers too.
   tallest = std::min<int64_t>({rows, tallest, s.line ? target.registers / 2 - 1 : rows});
-  // For a product on its way to the sum.
-  int64_t spare = s.words.steps == Words::kPair;
+  // For a product on its way to the sum, or a weight on its way to a float.
+  int64_t spare = s.words.type && !s.words.type.isF32();
   double best = std::numeric_limits<double>::infinity();
   for (int64_t vectors = 1; vectors <= 8 && vectors * s.lanes <= columns; ++vectors) {
     for (int64_t height = 1; height <= tallest; ++height) {
