@@ -11,6 +11,7 @@ from torchao.prototype.quantization.int4.inference_workflow import PrototypeInt4
 from transformers import LlamaConfig, LlamaForCausalLM
 
 import torch_kiln
+from torch_kiln._runtime import container
 
 from .cases.quantised import Holding, by_group, by_token, nibbles, scales
 from .framework import assert_matches, randomized
@@ -85,15 +86,15 @@ def test_the_torch_dialect_keeps_the_quantisation_ops():
 
 
 GROUPS = ao.PerGroup(32)
-# With the most that each may take of float32's size: its levels, and a float32 for each group.
+# With the bytes that each needs for a weight: its level, and its share of the scales and zero points.
 CONFIGS = {
-    "int8": (ao.Int8WeightOnlyConfig(set_inductor_config=False), 0.27),
-    "int8_groups": (ao.Int8WeightOnlyConfig(granularity=GROUPS, set_inductor_config=False), 0.3),
-    "int4": (ao.IntxWeightOnlyConfig(torch.int4, GROUPS), 0.18),
-    "int4_asymmetric": (ao.IntxWeightOnlyConfig(torch.int4, GROUPS, ao.MappingType.ASYMMETRIC), 0.18),
-    "int4_opaque": (PrototypeInt4WeightOnlyConfig(group_size=32, set_inductor_config=False), 0.21),
-    "int8_dynamic": (ao.Int8DynamicActivationInt8WeightConfig(set_inductor_config=False), 0.27),
-    "int4_dynamic": (ao.Int8DynamicActivationIntxWeightConfig(torch.int4, GROUPS), 0.18),
+    "int8": (ao.Int8WeightOnlyConfig(set_inductor_config=False), 1),
+    "int8_groups": (ao.Int8WeightOnlyConfig(granularity=GROUPS, set_inductor_config=False), 1 + 4 / 32),
+    "int4": (ao.IntxWeightOnlyConfig(torch.int4, GROUPS), 0.5 + 4 / 32),
+    "int4_asymmetric": (ao.IntxWeightOnlyConfig(torch.int4, GROUPS, ao.MappingType.ASYMMETRIC), 0.5 + 5 / 32),
+    "int4_opaque": (PrototypeInt4WeightOnlyConfig(group_size=32, set_inductor_config=False), 0.5 + 8 / 32),
+    "int8_dynamic": (ao.Int8DynamicActivationInt8WeightConfig(set_inductor_config=False), 1),
+    "int4_dynamic": (ao.Int8DynamicActivationIntxWeightConfig(torch.int4, GROUPS), 0.5 + 4 / 32),
 }
 
 
@@ -101,10 +102,13 @@ CONFIGS = {
 @torch.no_grad()
 def test_quantize_(name, tmp_path):
     torch.manual_seed(0)
-    model, (config, share) = nn.Linear(1024, 1024), CONFIGS[name]
+    model, (config, each) = nn.Linear(1024, 1024), CONFIGS[name]
     ao.quantize_(model, config)
     compiled = torch_kiln.compile(model, (torch.randn(3, 1024),), dynamic_shapes=({0: Dim("rows")},))
-    assert saved_bytes(compiled, tmp_path) < share * 4 * 1024**2
+    size, (manifest, blobs) = saved_bytes(compiled, tmp_path), container.read(tmp_path / "model.kiln")
+    # The size of the code follows the CPU. Overlapping panels and the bias add a little to the weights.
+    code = sum(len(blobs[program[part]]) for program in manifest["programs"] for part in ("module", "source"))
+    assert size - code < 1.03 * each * 1024**2 and code < 200_000
     loaded = torch_kiln.load(tmp_path / "model.kiln")
     for x in (torch.randn(1, 1024), torch.randn(70, 1024)):
         assert_matches(loaded(x), model(x))
