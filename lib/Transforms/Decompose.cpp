@@ -83,6 +83,19 @@ std::string decomposeOp(Operation *op, const Decompositions::Rule &rule) {
   return lowered.refusal;
 }
 
+void decomposeAll(Operation *root, const Decompositions &rules,
+                  function_ref<bool(Operation *)> applies) {
+  root->walk([&](Operation *op) {
+    const auto *rule = torch::isTorchOp(op) ? rules.find(op) : nullptr;
+    if (rule && (!applies || applies(op)) && decomposeOp(op, *rule).empty())
+      op->erase();
+  });
+}
+
+bool isNamed(Operation *op, std::initializer_list<StringRef> names) {
+  return op && llvm::is_contained(names, torch::operatorName(op));
+}
+
 namespace {
 
 struct DecomposeComplexOps : impl::DecomposeComplexOpsBase<DecomposeComplexOps> {
@@ -101,11 +114,7 @@ struct DecomposeComplexOps : impl::DecomposeComplexOpsBase<DecomposeComplexOps> 
   void runOnOperation() override {
     // Decompositions build core ops only, so one sweep is enough. An op whose
     // decomposition does not apply stays, for a conversion to report.
-    getOperation().walk([&](Operation *op) {
-      const auto *rule = torch::isTorchOp(op) ? decompositions().find(op) : nullptr;
-      if (rule && !isLegal(op) && decomposeOp(op, *rule).empty())
-        op->erase();
-    });
+    decomposeAll(getOperation(), decompositions(), [&](Operation *op) { return !isLegal(op); });
   }
 };
 

@@ -37,10 +37,7 @@ struct FoldBatchNorm : impl::FoldBatchNormBase<FoldBatchNorm> {
   void runOnOperation() override {
     Decompositions rules;
     rules.add("aten._native_batch_norm_legit_no_training", foldIntoConvolution);
-    getOperation().walk([&](Operation *op) {
-      if (const auto *rule = rules.find(op); rule && decomposeOp(op, *rule).empty())
-        op->erase();
-    });
+    decomposeAll(getOperation(), rules);
   }
 };
 

@@ -12,10 +12,6 @@ namespace kiln::decompose {
 /// So many products of two differences of bytes still fit an int32.
 constexpr int64_t kDeepestSum = 1 << 15;
 
-static bool isNamed(Operation *op, std::initializer_list<StringRef> names) {
-  return op && llvm::is_contained(names, torch::operatorName(op));
-}
-
 static bool isCoreView(Operation *op) {
   return isNamed(op, {"aten.view", "aten.permute", "aten.expand"}) && resultProblem(op).empty();
 }
@@ -234,13 +230,6 @@ namespace {
 struct IntegerContractions : impl::IntegerContractionsBase<IntegerContractions> {
   using Base::Base;
 
-  void replace(const Decompositions &rules, function_ref<bool(Operation *)> applies) {
-    getOperation().walk([&](Operation *op) {
-      if (const auto *rule = rules.find(op); rule && applies(op) && decomposeOp(op, *rule).empty())
-        op->erase();
-    });
-  }
-
   void runOnOperation() override {
     getOperation().walk([](Operation *op) {
       if (isQuantize(op))
@@ -249,12 +238,12 @@ struct IntegerContractions : impl::IntegerContractionsBase<IntegerContractions> 
     auto readsDequantised = [](Operation *op) {
       return llvm::any_of(op->getOperands(), isDequantised);
     };
-    replace(decompositions(),
-            [&](Operation *op) { return hidesCoreOp(op) && readsDequantised(op); });
+    decomposeAll(getOperation(), decompositions(),
+                 [&](Operation *op) { return hidesCoreOp(op) && readsDequantised(op); });
     Decompositions rules;
     rules.add("aten.matmul", groups ? matmul<true> : matmul<false>);
     rules.add("aten.convolution", convolution);
-    replace(rules, readsDequantised);
+    decomposeAll(getOperation(), rules, readsDequantised);
   }
 };
 

@@ -127,6 +127,12 @@ const Decompositions &decompositions();
 /// Replaces the uses of `op` with simpler ops, which it inserts before `op`.
 /// Returns the reason if the decomposition does not apply.
 std::string decomposeOp(Operation *op, const Decompositions::Rule &rule);
+/// Replaces each torch op within `root` that `applies` accepts and a rule of `rules` can decompose.
+void decomposeAll(Operation *root, const Decompositions &rules,
+                  function_ref<bool(Operation *)> applies = nullptr);
+
+/// False for a null op.
+bool isNamed(Operation *op, std::initializer_list<StringRef> names);
 
 /// y = x * scale + shift is an inference batch norm. Both are vectors.
 struct ChannelAffine {

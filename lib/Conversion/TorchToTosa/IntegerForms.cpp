@@ -4,9 +4,7 @@
 
 namespace kiln::to_tosa {
 
-static bool isNamed(Operation *op, std::initializer_list<StringRef> names) {
-  return llvm::is_contained(names, torch::operatorName(op));
-}
+using decompose::isNamed;
 
 /// The torch op whose first result is `tensor`, or null.
 static Operation *producerOf(Value tensor) {
@@ -48,7 +46,6 @@ static SmallVector<Value> selectedFrom(Operation *op) {
                     "aten.embedding", "aten.index.Tensor", "aten.index.Tensor_hacked_twin",
                     "aten._unsafe_index.Tensor", "tensor_static_info_cast"}))
     inputs = {op->getOperand(0)};
-  auto dtypeOf = [](Value x) { return cast<torch::ValueTensorType>(x.getType()).getDtype(); };
   bool isPlain = llvm::all_of(inputs, [&](Value input) {
     return tensorProblem(input).empty() && dtypeOf(input) == dtypeOf(op->getResult(0));
   });

@@ -52,9 +52,7 @@ static std::optional<double> numberOf(Attribute attribute, Type dtype) {
   return integer.getValue().roundToDouble(dtype.isSignedInteger());
 }
 
-static Type dtypeOf(Value tensor) {
-  return cast<torch::ValueTensorType>(tensor.getType()).getDtype();
-}
+Type dtypeOf(Value tensor) { return cast<torch::ValueTensorType>(tensor.getType()).getDtype(); }
 
 bool isPointwise(Operation *op) {
   static const to_linalg::LinalgRules rules = [] {

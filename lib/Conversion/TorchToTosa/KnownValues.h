@@ -32,6 +32,7 @@ struct Channels {
   int64_t trailing = 0;
 };
 
+Type dtypeOf(Value tensor);
 bool isPointwise(Operation *op);
 
 /// Computes a pointwise op by its own rule. `tensorOperand` gives the values of each tensor.

@@ -67,18 +67,10 @@ static Lowered keepZeroPoints(decompose::Builder &b, Tensor lhs, Tensor rhs, int
 namespace {
 
 struct Requantise : impl::RequantiseBase<Requantise> {
-  void replace(const decompose::Decompositions &rules, function_ref<bool(Operation *)> applies) {
-    getOperation().walk([&](Operation *op) {
-      const auto *rule = torch::isTorchOp(op) && applies(op) ? rules.find(op) : nullptr;
-      if (rule && decompose::decomposeOp(op, *rule).empty())
-        op->erase();
-    });
-  }
-
   void runOnOperation() override {
     decompose::Decompositions matmuls;
     matmuls.add("kiln.integer_matmul", keepZeroPoints);
-    replace(matmuls, [](Operation *) { return true; });
+    decompose::decomposeAll(getOperation(), matmuls);
 
     SetVector<Block *> blocks;
     getOperation().walk([&](Operation *op) {
@@ -86,7 +78,7 @@ struct Requantise : impl::RequantiseBase<Requantise> {
         blocks.insert(op->getBlock());
     });
     // The forms know only core ops. Contractions stay whole, since their depth bounds their sums.
-    replace(decompose::decompositions(), [&](Operation *op) {
+    decompose::decomposeAll(getOperation(), decompose::decompositions(), [&](Operation *op) {
       return blocks.contains(op->getBlock()) && !quantisesPerTensor(op) &&
              !torch::operatorName(op).starts_with("kiln.integer_") &&
              !decompose::touchesComplex(op);
@@ -94,8 +86,9 @@ struct Requantise : impl::RequantiseBase<Requantise> {
     for (Block *block : blocks)
       requantise(*block);
     // Here they still see that a float64 scale was a float32.
-    replace(decompose::decompositions(),
-            [](Operation *op) { return decompose::isQuantize(op) || decompose::isDequantize(op); });
+    decompose::decomposeAll(getOperation(), decompose::decompositions(), [](Operation *op) {
+      return decompose::isQuantize(op) || decompose::isDequantize(op);
+    });
   }
 };
 
