@@ -15,13 +15,7 @@ from e2e_testing.reference_model import run_module
 from torch_kiln import LoweringError, TosaTarget
 
 ops = torch.ops.quantized_decomposed
-
-
-@pytest.fixture(autouse=True)
-def _seeded_without_gradients():
-    torch.manual_seed(0)
-    with torch.no_grad():
-        yield
+pytestmark = pytest.mark.usefixtures("seeded_without_gradients")
 
 
 def op_counts(module):

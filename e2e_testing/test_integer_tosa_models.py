@@ -19,13 +19,7 @@ from torch_kiln import TosaTarget
 
 ops = torch.ops.quantized_decomposed
 QUANTIZE = ops.quantize_per_tensor.default
-
-
-@pytest.fixture(autouse=True)
-def _seeded_without_gradients():
-    torch.manual_seed(0)
-    with torch.no_grad():
-        yield
+pytestmark = pytest.mark.usefixtures("seeded_without_gradients")
 
 
 def op_by_op(model, x):
