@@ -8,6 +8,7 @@
 
 #include "kiln/Dialect/Torch/Dtype.h"
 #include "kiln/Dialect/Torch/SchemaOp.h"
+#include "kiln/Limits.h"
 
 namespace kiln {
 

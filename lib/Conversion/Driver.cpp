@@ -49,6 +49,10 @@ static std::string verifierComplaint(ArrayRef<Operation *> ops) {
   std::string complaint;
   uint64_t thread = llvm::get_threadid();
   for (Operation *op : ops) {
+    for (Type type : op->getResultTypes())
+      if (auto tensor = dyn_cast<RankedTensorType>(type))
+        if (std::string problem = shapeProblem(tensor.getShape()); !problem.empty())
+          return problem;
     ScopedDiagnosticHandler capture(op->getContext(), [&](Diagnostic &diagnostic) {
       if (llvm::get_threadid() != thread)
         return failure();
@@ -115,6 +119,18 @@ static std::string convertOp(Operation *op, LowerOp lower) {
   if (refusal.empty())
     op->erase();
   return refusal;
+}
+
+// More than one sweep, since a size may be measured just before the op that gives its tensor.
+void eraseDeadOps(func::FuncOp function) {
+  for (bool changed = true; std::exchange(changed, false);) {
+    function.walk<WalkOrder::PostOrder, ReverseIterator>([&](Operation *op) {
+      if (isOpTriviallyDead(op)) {
+        op->erase();
+        changed = true;
+      }
+    });
+  }
 }
 
 Value mostStatic(Value tensor) {
@@ -199,10 +215,7 @@ LogicalResult convertFunction(func::FuncOp function, LowerOp lower, bool fixesLo
   if (!refused.empty())
     return failure();
 
-  function.walk<WalkOrder::PostOrder, ReverseIterator>([](Operation *op) {
-    if (isOpTriviallyDead(op))
-      op->erase();
-  });
+  eraseDeadOps(function);
   return success();
 }
 

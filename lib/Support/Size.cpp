@@ -112,6 +112,9 @@ Size operator*(const Size &lhs, const Size &rhs) {
 }
 
 Size operator/(const Size &lhs, const Size &rhs) {
+  // Only an empty tensor, or sizes that are refused, lead to a divisor of 0.
+  if (rhs.is(0) || rhs.is(-1))
+    return lhs * rhs;
   if (lhs.isStatic() && rhs.isStatic())
     return llvm::divideFloorSigned(lhs.constant, rhs.constant);
   if (rhs.is(1))

@@ -77,6 +77,10 @@ static Lowered literal(Builder &b, Operation *op) {
   torch::ValueTensorType real = interleavedType(b.resultType());
   auto type = RankedTensorType::get(real.getSizes(), real.getDtype());
   if (auto dense = dyn_cast<DenseElementsAttr>(elements)) {
+    if (dense.size() > kMostFoldedElements)
+      return refuse("a complex constant can have at most {0} elements, unless it is a "
+                    "dense_resource",
+                    kMostFoldedElements);
     SmallVector<APFloat> parts;
     for (const auto &z : dense.getValues<std::complex<APFloat>>())
       parts.append({z.real(), z.imag()});

@@ -129,6 +129,8 @@ static Lowered split(Builder &b, Tensor input, int64_t length, Dim dim) {
   int64_t size = input.shape()[dim];
   if (ShapedType::isDynamic(size) || length <= 0)
     return refuse("the number of pieces is not known");
+  if (size / length > kMostPieces)
+    return refuse("it can give at most {0} pieces", kMostPieces);
   Sizes lengths;
   for (int64_t start = 0; start < size || lengths.empty(); start += length)
     lengths.push_back(b.value(std::min(length, size - start)));
@@ -138,6 +140,8 @@ static Lowered split(Builder &b, Tensor input, int64_t length, Dim dim) {
 static Lowered unbind(Builder &b, Tensor input, Dim dim) {
   if (ShapedType::isDynamic(input.shape()[dim]))
     return refuse("the number of pieces is not known");
+  if (input.shape()[dim] > kMostPieces)
+    return refuse("it can give at most {0} pieces", kMostPieces);
   SmallVector<Value> pieces;
   for (int64_t index : llvm::seq(input.shape()[dim]))
     pieces.push_back(input.slice(dim, b.value(index), b.value(1)).squeeze({dim}));

@@ -33,8 +33,6 @@ static bool isMatmul(const Nest &nest) {
          nest.inputs[streamedInput(nest)].strides[nest.vectorLoop].is(0);
 }
 
-static bool areEqual(const Size &lhs, const Size &rhs) { return continues(lhs, 1, rhs); }
-
 /// Whether the rows turn the scores into the weights of the values, element for element.
 static bool areChained(const TiledNest &scores, const OpenKernel &earlier,
                        const TiledNest &values) {

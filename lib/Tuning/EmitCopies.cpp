@@ -3,9 +3,6 @@
 
 namespace kiln {
 
-/// The steps that are worth a work item of their own on a CPU.
-constexpr int64_t kGrain = 1 << 13;
-
 void joinLoops(Shape &extents, ArrayRef<int64_t> loops, ArrayRef<const Shape *> strides,
                ArrayRef<int64_t> pinned) {
   auto moving = llvm::filter_to_vector(loops, [&](int64_t loop) { return !extents[loop].is(1); });
@@ -53,7 +50,8 @@ Value dispatchEach(const KernelContext &context, StringRef name, const Shape &sh
   while (shape[last].is(1))
     --last;
   Shape leading(shape.begin(), shape.begin() + last);
-  Size rows = product(leading), width = shape[last], columnsEach = max(kGrain / max(cost, 1), 1);
+  Size rows = product(leading), width = shape[last],
+       columnsEach = max(iree::kGrain / max(cost, 1), 1);
   Size rowsEach = max(columnsEach / max(width, 1), 1), parts = ceilDiv(width, columnsEach);
   Size groups = ceilDiv(rows, rowsEach);
   return dispatch(groups * parts, [&](iree::KernelBody &b) {

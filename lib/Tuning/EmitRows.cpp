@@ -2,8 +2,6 @@
 
 namespace kiln {
 
-/// The elements that are worth a work item of their own.
-constexpr int64_t kGrain = 1 << 13;
 /// Each lane sums blocks of this many terms, so that a long sum stays accurate.
 constexpr int64_t kBlock = 256;
 /// A pass waits for the one before it. Going through a group of rows gives the core work meanwhile.
@@ -177,7 +175,7 @@ Value emitRows(const KernelContext &context, const Rows &rows, const CpuTarget &
                OpenKernels &open) {
   iree::Buffer result = context.views.buffer(rows.steps.back().result);
   result.value = {};
-  Size rowsEach = max(kGrain / max(rows.columns, 1), 1);
+  Size rowsEach = max(iree::kGrain / max(rows.columns, 1), 1);
   auto emit = [&](iree::KernelBody &b) {
     Size first = b.item() * b.import(rowsEach);
     RowCode(b, rows, target, {b.memory({}), 0, {}})

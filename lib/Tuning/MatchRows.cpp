@@ -10,8 +10,6 @@ constexpr int64_t kFewestColumns = 8;
 /// IREE limits the buffers of one kernel, and each pass along a row repeats the steps before it.
 constexpr size_t kMostOperands = 24, kMostSteps = 12;
 
-static bool areEqual(const Size &lhs, const Size &rhs) { return continues(lhs, 1, rhs); }
-
 namespace {
 
 class Matcher {

@@ -26,7 +26,10 @@ find_package(Threads REQUIRED)
 
 add_library(kiln-mlir INTERFACE)
 target_include_directories(kiln-mlir SYSTEM INTERFACE ${mlir_dir}/include)
-target_compile_definitions(kiln-mlir INTERFACE NDEBUG)
+option(KILN_ASSERTIONS "Keep the assertions in MLIR's headers, for fuzzing" OFF)
+if(NOT KILN_ASSERTIONS)
+  target_compile_definitions(kiln-mlir INTERFACE NDEBUG)
+endif()
 target_link_libraries(kiln-mlir INTERFACE
   -Wl,--start-group ${archives} -Wl,--end-group Threads::Threads ${CMAKE_DL_LIBS})
 

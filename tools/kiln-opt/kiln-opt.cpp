@@ -1,3 +1,4 @@
+#include "Input.h"
 #include "kiln/Passes.h"
 
 #include "mlir/Dialect/Func/Extensions/InlinerExtension.h"
@@ -5,8 +6,45 @@
 #include "mlir/Dialect/Tosa/IR/TosaOps.h"
 #include "mlir/Dialect/Tosa/Transforms/Passes.h"
 #include "mlir/Tools/mlir-opt/MlirOptMain.h"
+#include "llvm/Support/InitLLVM.h"
+
+#include <pthread.h>
+#include <thread>
 
 using namespace mlir;
+
+static LogicalResult optimise(StringRef input, StringRef output, DialectRegistry &registry,
+                              const MlirOptMainConfig &config) {
+  std::unique_ptr<llvm::MemoryBuffer> text = kiln::readInput(input);
+  if (!text)
+    return failure();
+  // The output is opened last, since it may be the input, and a failure must leave it alone.
+  std::string result;
+  llvm::raw_string_ostream collected(result);
+  LogicalResult outcome = MlirOptMain(collected, std::move(text), registry, config);
+  if (failed(outcome) && output != "-")
+    return failure();
+  std::error_code problem;
+  llvm::raw_fd_ostream file(output, problem);
+  if (!problem) {
+    (file << result).flush();
+    problem = file.error();
+    file.clear_error();
+  }
+  if (problem)
+    llvm::errs() << "error: cannot write " << output << ": " << problem.message() << "\n";
+  return problem ? failure() : outcome;
+}
+
+/// Passes follow chains of ops by recursion, which can be as long as the model.
+static void giveThreadsLargeStacks() {
+  constexpr size_t kStackBytes = 256 << 20;
+  pthread_attr_t attributes;
+  pthread_attr_init(&attributes);
+  pthread_attr_setstacksize(&attributes, kStackBytes);
+  pthread_setattr_default_np(&attributes);
+  pthread_attr_destroy(&attributes);
+}
 
 int main(int argc, char **argv) {
   DialectRegistry registry;
@@ -38,5 +76,13 @@ int main(int argc, char **argv) {
     llvm::outs() << llvm::join(kiln::operatorsLoweredToLinalg(), "\n") << "\n";
     return 0;
   }
-  return asMainReturnCode(MlirOptMain(argc, argv, input, output, registry));
+  auto config = MlirOptMainConfig::createFromCLOptions();
+  if (config.shouldShowDialects() || config.shouldListPasses())
+    return asMainReturnCode(MlirOptMain(argc, argv, input, output, registry));
+
+  llvm::InitLLVM crashHandlers(argc, argv);
+  giveThreadsLargeStacks();
+  LogicalResult result = failure();
+  std::thread([&] { result = optimise(input, output, registry, config); }).join();
+  return asMainReturnCode(result);
 }

@@ -15,6 +15,8 @@ using LowerOp = function_ref<std::optional<Lowered>(Operation *)>;
 /// With `fixesLoops`, a loop's tensors must keep the static sizes that they start with.
 LogicalResult convertFunction(func::FuncOp function, LowerOp lower, bool fixesLoops = false);
 
+void eraseDeadOps(func::FuncOp function);
+
 /// A builtin tensor as it was computed, before casts to a declared type that knows fewer sizes.
 Value mostStatic(Value tensor);
 

@@ -51,6 +51,9 @@ void takeOver(ImplicitLocOpBuilder &b, BlockArgument argument);
 /// Unlike MLIR's passes, this knows that of dispatches.
 void eraseDeadOps(Operation *root);
 
+/// The steps that are worth a work item of their own on a CPU.
+constexpr int64_t kGrain = 1 << 13;
+
 /// A tensor with its sizes. A result has no value, or the one that the kernel updates.
 struct Buffer {
   Value value;

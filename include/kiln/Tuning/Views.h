@@ -49,6 +49,7 @@ struct View {
 
 /// Whether stepping by `outer` is the same as `extent` steps by `inner`.
 bool continues(const Size &outer, const Size &inner, const Size &extent);
+inline bool areEqual(const Size &lhs, const Size &rhs) { return continues(lhs, 1, rhs); }
 Shape contiguousStrides(ArrayRef<Size> shape);
 Size positionOf(const Size &offset, ArrayRef<Size> strides, ArrayRef<Size> indices);
 

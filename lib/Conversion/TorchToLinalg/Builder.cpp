@@ -88,6 +88,13 @@ std::string Builder::read(Value value, Size &out) {
   return "";
 }
 
+Scalar Builder::doublings(const Size &size) {
+  Scalar count = scalar(0);
+  for (int64_t power = 1; power < kMostElements; power *= 2)
+    count = count + (scalar(power) < scalar(size)).to(count.dtype());
+  return count;
+}
+
 Tensor Builder::wrap(Value value, Type dtype, const Indices &shape) {
   auto type = RankedTensorType::get(staticShape(shape), torch::signless(dtype));
   if (value.getType() != type)

@@ -12,6 +12,10 @@ public:
 
   CheckedIndex(Builder &b, Tensor indices, Size size, Negative negative)
       : b(&b), indices(std::move(indices)), size(size), negative(negative) {
+    // No clamping helps in an empty tensor, so this check comes before any kernel runs.
+    if (b.checksValues && !size.isStatic())
+      b.require((b.scalar(size) > 0) | equal(b.scalar(product(this->indices.shape())), 0),
+                "index out of range");
     b.requireNone(
         this->indices,
         [&](Scalar index) { return (wrapped(index) < 0) | (wrapped(index) >= b.scalar(size)); },

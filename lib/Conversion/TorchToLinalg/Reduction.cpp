@@ -102,9 +102,7 @@ static Lowered scan(Builder &b, const Tensor &input, const Dims &dims, Combine c
       partial = widenSpan(partial, static_cast<int64_t>(span));
     return b.convert(partial, b.resultDtype());
   }
-  Scalar steps = b.scalar(0);
-  for (int bit = 0; bit < 40; ++bit)
-    steps = steps + (b.scalar(int64_t{1} << bit) < b.scalar(size)).to(steps.dtype());
+  Scalar steps = b.doublings(size);
   auto loop = scf::ForOp::create(b, Size(0).materialize(b), steps.toSize().materialize(b),
                                  Size(1).materialize(b), Value(partial));
   b.setInsertionPointToStart(loop.getBody());

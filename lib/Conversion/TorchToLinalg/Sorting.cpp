@@ -35,9 +35,7 @@ static Tensor sortedOrder(Builder &b, const Tensor &input, int64_t dim, bool des
     return order;
   }
 
-  Scalar merges = b.scalar(0), one = b.scalar(1);
-  for (int bit = 0; bit < 40; ++bit)
-    merges = merges + (b.scalar(int64_t{1} << bit) < b.scalar(length)).to(merges.dtype());
+  Scalar merges = b.doublings(length), one = b.scalar(1);
   Size steps = (merges * (merges + 1)).toSize() / 2;
   auto loop = scf::ForOp::create(b, Size(0).materialize(b), steps.materialize(b),
                                  Size(1).materialize(b), ValueRange{order, one, one});

@@ -46,13 +46,13 @@ bool IntegerRanges::fitsInt32(Value value) const {
 static Range rangeOfConstant(Attribute value) {
   if (auto number = dyn_cast<IntegerAttr>(value))
     return {number.getValue().signedRoundToDouble(), number.getValue().signedRoundToDouble()};
-  if (auto resource = dyn_cast<DenseResourceElementsAttr>(value);
-      resource && !resource.getData().empty())
-    value = DenseElementsAttr::getFromRawBuffer(resource.getType(), resource.getData());
-  auto elements = dyn_cast<DenseIntElementsAttr>(value);
+  auto given = dyn_cast<ElementsAttr>(value);
+  auto elements =
+      dyn_cast_if_present<DenseIntElementsAttr>(given ? torch::denseValues(given) : nullptr);
   Range range = elements ? Range{0, 0} : rangeOfWidth(64);
   if (elements)
-    for (const APInt &number : elements)
+    for (const APInt &number : llvm::make_range(
+             elements.begin(), elements.isSplat() ? elements.begin() + 1 : elements.end()))
       range = either(range, {number.signedRoundToDouble(), number.signedRoundToDouble()});
   return range;
 }

@@ -139,13 +139,11 @@ static std::optional<Channels> literalValues(ElementsAttr elements, Type dtype) 
   ArrayRef<int64_t> shape = elements.getShapedType().getShape();
   if (elements.empty() || (!shape.empty() && !llvm::is_contained(shape, elements.size())))
     return std::nullopt;
-  if (auto resource = dyn_cast<DenseResourceElementsAttr>(elements);
-      resource && !resource.getData().empty() && !torch::isBool(dtype))
-    elements = DenseElementsAttr::getFromRawBuffer(resource.getType(), resource.getData());
-  if (!isa<DenseElementsAttr>(elements))
+  DenseElementsAttr dense = torch::denseValues(elements);
+  if (!dense || dense.size() > kMostFoldedElements)
     return std::nullopt;
   SmallVector<double> values;
-  for (Attribute element : elements.getValues<Attribute>()) {
+  for (Attribute element : dense.getValues<Attribute>()) {
     auto number = numberOf(element, dtype);
     if (!number)
       return std::nullopt;

@@ -121,6 +121,9 @@ private:
   Tensor convolve(const Tensor &input, const Tensor &filter, const std::optional<Tensor> &bias,
                   Scalar inputZero, const Window &window, const Indices &before,
                   const Indices &shape, int64_t groups) {
+    bool isDepthwise = groups > 1 && filter.size(1).is(1) && window.rank() < 3;
+    if (!isDepthwise && groups > kMostPieces)
+      return {};
     Type dtype = inputZero.isFloat() ? input.dtype() : getIntegerType(32, /*isSigned=*/true);
     Sliding sliding = slide(input, window, before, shape, inputZero);
     Tensor weights = channelsLast(filter),
@@ -132,7 +135,7 @@ private:
                     sliding.shape.with(last, offset.size(0)), dtype, sliding,
                     {{"dilation", getDenseI64ArrayAttr(sliding.dilation)}, sumType(x)});
     };
-    if (groups > 1 && filter.size(1).is(1) && last == 3) {
+    if (isDepthwise) {
       Tensor byChannel =
           reshape(weights, {groups, shape[1] / groups, weights.size(1), weights.size(2)});
       return channelsFirst(convolveWith("tosa.depthwise_conv2d", sliding.input,

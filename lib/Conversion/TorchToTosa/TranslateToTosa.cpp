@@ -33,18 +33,6 @@ static void isolate(Region *region) {
     replaceAllUsesInRegionWith(value, inside(value), *region);
 }
 
-/// More than one sweep, since a size may be measured just before the op that gives its tensor.
-static void eraseDeadOps(func::FuncOp function) {
-  for (bool changed = true; std::exchange(changed, false);) {
-    function.walk<WalkOrder::PostOrder, ReverseIterator>([&](Operation *op) {
-      if (isOpTriviallyDead(op)) {
-        op->erase();
-        changed = true;
-      }
-    });
-  }
-}
-
 static bool isEmpty(Value value) {
   auto type = dyn_cast<RankedTensorType>(value.getType());
   return type && llvm::is_contained(type.getShape(), 0);

@@ -37,9 +37,8 @@ Array Translator::constantOf(Attribute value, Type type) {
   auto elements = cast<ElementsAttr>(value);
   if (elements.getElementType() == storage)
     return constant(elements);
-  if (auto resource = dyn_cast<DenseResourceElementsAttr>(elements);
-      resource && !resource.getData().empty())
-    elements = DenseElementsAttr::getFromRawBuffer(resource.getType(), resource.getData());
+  if (DenseElementsAttr dense = torch::denseValues(elements))
+    elements = dense;
   if (auto integers = dyn_cast<DenseIntElementsAttr>(elements))
     return constant(
         integers.mapValues(storage, [](const APInt &number) { return number.truncSSat(32); }));

@@ -70,4 +70,16 @@ int64_t dtypeCode(Type dtype) {
   return -1;
 }
 
+DenseElementsAttr denseValues(ElementsAttr elements) {
+  auto resource = dyn_cast<DenseResourceElementsAttr>(elements);
+  if (!resource)
+    return dyn_cast<DenseElementsAttr>(elements);
+  // A resource has a byte for each bool, where a dense attribute has a bit.
+  bool isSplat = false;
+  if (!resource.getElementType().isIntOrFloat() || isBool(resource.getElementType()) ||
+      !DenseElementsAttr::isValidRawBuffer(resource.getType(), resource.getData(), isSplat))
+    return {};
+  return DenseElementsAttr::getFromRawBuffer(resource.getType(), resource.getData());
+}
+
 } // namespace kiln::torch

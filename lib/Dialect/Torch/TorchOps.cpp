@@ -1,6 +1,7 @@
 // Verifiers, folders and syntax of the ops in Torch.td and TorchConversion.td.
 #include "kiln/Dialect/Torch/Dtype.h"
 #include "kiln/Dialect/Torch/SchemaOp.h"
+#include "kiln/Limits.h"
 
 namespace kiln::torch {
 
@@ -53,15 +54,28 @@ static LogicalResult verifySameTensor(Operation *op, ValueTensorType tensor, Sha
   bool sameShape = !tensor.getRanked() || !builtin.hasRank() ||
                    succeeded(verifyCompatibleShape(tensor.getSizes(), builtin.getShape()));
   Type dtype = tensor.getDtype();
-  bool sameDtype =
-      !dtype || !dtype.isIntOrFloat() || signless(dtype) == signless(builtin.getElementType());
+  bool sameDtype = !dtype || isa<TorchDialect>(dtype.getDialect()) ||
+                   signless(dtype) == signless(builtin.getElementType());
   if (sameShape && sameDtype)
     return success();
   return op->emitOpError() << "has mismatched types " << tensor << " and " << builtin;
 }
 
 LogicalResult LiteralOp::verify() {
-  return verifySameTensor(*this, getType(), getValue().getShapedType());
+  ShapedType type = getValue().getShapedType();
+  if (std::string problem = shapeProblem(type.getShape()); !problem.empty())
+    return emitOpError(problem);
+  auto parts = dyn_cast<ComplexType>(type.getElementType());
+  Type number = parts ? parts.getElementType() : type.getElementType();
+  if (!isa<RankedTensorType>(type) || !type.hasStaticShape() || !number.isIntOrFloat())
+    return emitOpError("needs a tensor of numbers, with static sizes");
+  uint64_t bytes =
+      llvm::divideCeil(number.getIntOrFloatBitWidth(), 8) * (parts ? 2 : 1) * type.getNumElements();
+  auto resource = dyn_cast<DenseResourceElementsAttr>(getValue());
+  if (resource && resource.getRawHandle().getBlob() && resource.getData().size() != bytes)
+    return emitOpError() << "needs " << bytes << " bytes, but its resource has "
+                         << resource.getData().size();
+  return verifySameTensor(*this, getType(), type);
 }
 
 LogicalResult ToBuiltinTensorOp::verify() {

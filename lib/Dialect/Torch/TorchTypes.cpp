@@ -1,4 +1,5 @@
 #include "kiln/Dialect/Torch/Torch.h"
+#include "kiln/Limits.h"
 
 #define GET_TYPEDEF_CLASSES
 #include "kiln/TorchTypes.cpp.inc"
@@ -48,10 +49,15 @@ template <typename TensorType> static Type parseTensor(AsmParser &parser) {
       return failure();
     return size < 0 ? parser.emitError(loc, "a size cannot be negative") : success();
   };
+  SMLoc start = parser.getCurrentLocation();
   bool ranked = failed(parser.parseOptionalStar());
   if ((ranked && parser.parseCommaSeparatedList(AsmParser::Delimiter::Square, parseSize)) ||
       parser.parseComma())
     return {};
+  if (std::string problem = shapeProblem(sizes); !problem.empty()) {
+    parser.emitError(start, problem);
+    return {};
+  }
 
   SMLoc loc = parser.getCurrentLocation();
   if ((parser.parseOptionalKeyword("unk") && parser.parseType(dtype)) || parser.parseGreater())

@@ -77,6 +77,8 @@ public:
 
   Scalar constant(double number, Type dtype) { return Scalar::constant(*this, number, dtype); }
   Scalar scalar(const Size &size) { return {*this, size}; }
+  /// How often 1 must be doubled to reach `size`.
+  Scalar doublings(const Size &size);
 
   /// Wraps a builtin tensor, and remembers its sizes for the rules that use it later.
   Tensor wrap(Value value, Type dtype, const Indices &shape);

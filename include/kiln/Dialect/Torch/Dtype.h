@@ -24,4 +24,7 @@ Type resultDtype(TypeRange operands);
 /// The value of c10::ScalarType.
 int64_t dtypeCode(Type dtype);
 
+/// The values of a dense or dense_resource attribute. Null for other forms, and for missing data.
+DenseElementsAttr denseValues(ElementsAttr elements);
+
 } // namespace kiln::torch
