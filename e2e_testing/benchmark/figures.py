@@ -95,3 +95,26 @@ def scaling(settings: Settings) -> Iterator[Row]:
 
     seconds_for(1)
     yield figure("Compiling 80 transformer layers", seconds_for(80) / seconds_for(8), "times as long as 8")
+
+
+_LARGE_MODEL = """
+import resource, sys, time, torch, torch_kiln
+layers, width = map(int, sys.argv[1:])
+torch.set_grad_enabled(False)
+parts = [(torch.nn.Linear(width, width), torch.nn.LayerNorm(width)) for _ in range(layers // 2)]
+model, x = torch.nn.Sequential(*(layer for part in parts for layer in part)), torch.randn(4, width)
+start = time.perf_counter()
+result = torch_kiln.compile(model, (x,))(x)
+seconds = time.perf_counter() - start
+torch.testing.assert_close(result, model(x), rtol=1e-3, atol=1e-3)
+print(seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024)
+"""
+
+
+def large_models(settings: Settings) -> Iterator[Row]:
+    """Linear layers and layer norms in turn, each model in a process of its own."""
+    for layers, width in [(200, 64), (2000, 64), (32, 4096), (128, 4096)]:
+        output = subprocess.check_output([sys.executable, "-c", _LARGE_MODEL, str(layers), str(width)])
+        seconds, peak = map(float, output.split())
+        weights = layers // 2 * width * (width + 3) * 4
+        yield {"Layers": layers, "Weights (MB)": weights / 1e6, "Seconds": seconds, "Peak (MB)": peak / 1e6}

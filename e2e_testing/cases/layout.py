@@ -55,6 +55,7 @@ case("pad_ints", lambda x: F.pad(x, (1, 1), value=-3), ints(0, 9, 4))
 for mode in ("reflect", "replicate", "circular"):
     case(f"pad_{mode}", lambda x, mode=mode: F.pad(x, (2, 1, 1, 2), mode=mode), floats(1, 2, 4, 5))
 case("flip", lambda x: (x.flip(0), x.flip(1, -1)), dynamic)
+case("flip_dynamic", lambda x: x.flip(1, -1), floats("n", "m", 6))
 case("flip_of_selection", lambda x: x[..., 0].flip(1), x234)
 case("roll", lambda x: x.roll((1, -2), (0, 2)), x234)
 case("triangles", lambda x: (x.tril(), x.triu(1), x.tril(-1)), floats("n", "m"))

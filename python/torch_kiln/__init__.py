@@ -12,6 +12,7 @@ from .errors import (
     FileError,
     KilnError,
     LoweringError,
+    MismatchError,
 )
 
 if TYPE_CHECKING:
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
     from ._runtime.loaded import load
     from ._tosa import TosaTarget, save_tosa
     from ._training.step import compile_step
+    from ._verify import verify
 
 __all__ = [
     "ArgumentError",
@@ -32,6 +34,7 @@ __all__ = [
     "FileError",
     "KilnError",
     "LoweringError",
+    "MismatchError",
     "TosaTarget",
     "compile",
     "compile_step",
@@ -40,6 +43,7 @@ __all__ = [
     "register_decomposition",
     "register_with_accelerate",
     "save_tosa",
+    "verify",
 ]
 
 # Loaded on first use, so that `kiln-opt` and `load` work without importing torch.
@@ -52,6 +56,7 @@ _HOMES = {
     "Executable": "._runtime.executable",
     "TosaTarget": "._tosa",
     "save_tosa": "._tosa",
+    "verify": "._verify",
 }
 
 

@@ -9,18 +9,18 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import xxhash
 
 from ._backend import build
 from ._backend.targets import Toolchain, toolchain_for
 from ._capture import Captured, Model, capture
 from ._capture.arguments import Arguments
+from ._capture.origins import warn
 from ._import import import_graph
 from ._inline import with_known_scales
 from ._lower import output_type_named
 from ._runtime import arrays
 from ._runtime.executable import Executable
-from ._runtime.interface import DynamicSize, Symbols, TensorParameter
+from ._runtime.interface import DynamicSize, Interface, Symbols, TensorParameter
 from ._runtime.nesting import flattened
 from ._runtime.program import Plan, Program
 from ._stages import IrFolder, keeping_ir
@@ -37,24 +37,22 @@ def _dtype_settings() -> Hashable:
     return torch.get_default_dtype(), autocast, torch.is_autocast_enabled("cuda")
 
 
-def _checksum(weight: torch.Tensor) -> bytes:
-    return xxhash.xxh3_128_digest(arrays.as_bytes(arrays.as_numpy(weight)).data)
-
-
 @dataclass(frozen=True)
-class _Options:
+class Options:
     toolchain: Toolchain
     tosa: TosaTarget | None
     dynamic_shapes: Any
     ir_folder: IrFolder | None
     trains: bool = False
     """Then every weight is read at each call, and those that change are overwritten."""
+    warns: bool = False
+    """Of a model that was left in training mode."""
 
 
 class _Trace:
     """One path through the model, and the programs made from it."""
 
-    def __init__(self, captured: Captured, arguments: Arguments, options: _Options) -> None:
+    def __init__(self, captured: Captured, arguments: Arguments, options: Options) -> None:
         _, containers = flattened(arguments.bound(arguments.leaves).arguments)
         self.interface = dataclasses.replace(captured.interface, containers=containers)
         self._structure, self._toolchain, self._tosa = captured.structure, options.toolchain, options.tosa
@@ -106,10 +104,10 @@ def _with_sizes(example: Arguments, trace: _Trace, symbols: Symbols) -> Argument
     return dataclasses.replace(example, leaves=leaves)
 
 
-class _CompilingExecutable(Executable):
-    def __init__(self, model: Model, options: _Options, example: Arguments | None) -> None:
+class CompilingExecutable(Executable):
+    def __init__(self, model: Model, options: Options, example: Arguments | None) -> None:
         super().__init__(model.signature)
-        self._model, self._options = model, options
+        self.model, self.options = model, options
         self._traces: dict[Hashable, list[_Trace]] = {}
         self._declared: tuple[_Trace, Arguments] | None = None
         self._first_weights: list[tuple[str, weakref.ref[torch.Tensor], bytes]] = []
@@ -132,28 +130,31 @@ class _CompilingExecutable(Executable):
     def _plan(self, arguments: Arguments) -> Plan:
         def make() -> Plan:
             program, symbols = self._program_for(arguments)
-            return Plan(program, arguments.leaves, symbols, torch.device("cpu"))
+            return Plan(program, arguments.leaves, symbols, torch.device("cpu"), self._changing_state)
 
         return self._remembered((arguments.key(), _dtype_settings()), make)
 
     def _capture(self, arguments: Arguments, sizes: Any = None, as_given: bool = False) -> Captured:
-        freezes = not self._options.trains
-        return capture(self._model, arguments, sizes, with_seed=True, as_given=as_given, freezes=freezes)
+        freezes = not self.options.trains
+        return capture(self.model, arguments, sizes, with_seed=True, as_given=as_given, freezes=freezes)
 
     def _trace(self, arguments: Arguments, as_given: bool) -> _Trace:
         for name, reference, checksum in self._first_weights:
-            if (weight := reference()) is not None and _checksum(weight) != checksum:
+            if (weight := reference()) is not None and arrays.checksum(weight) != checksum:
                 raise CaptureError(
                     f"this call needs new code, but the weight '{name}' has changed since the model "
                     "was compiled; compile it again"
                 )
-        options = self._options
+        options = self.options
         captured = self._capture(arguments, options.dynamic_shapes, as_given)
         if not self._traces and captured.interface.guards:
             # Some sizes are traced later, and must not answer with other weights than the rest.
             self._first_weights = [
-                (x.name, weakref.ref(x.tensor), _checksum(x.tensor)) for x in captured.weights
+                (x.name, weakref.ref(x.tensor), arrays.checksum(x.tensor)) for x in captured.weights
             ]
+        if options.warns and captured.training_ops and not self._traces:
+            ops = " and ".join(captured.training_ops)
+            warn(f"the model is compiled with {ops} active; for inference, call model.eval() first")
         trace = _Trace(captured, arguments, options)
         self._traces.setdefault(_dtype_settings(), []).append(trace)
         return trace
@@ -174,16 +175,21 @@ class _CompilingExecutable(Executable):
         yield self._trace(arguments, as_given=True)
         # Only static sizes can be empty.
         captured = self._capture(arguments)
-        self._traces[_dtype_settings()][-1] = _Trace(captured, arguments, self._options)
+        self._traces[_dtype_settings()][-1] = _Trace(captured, arguments, self.options)
         yield self._traces[_dtype_settings()][-1]
 
     def _program_for(self, arguments: Arguments) -> tuple[Program, Symbols]:
         if self._declared:
             self._declared[0].check(arguments)
-        with keeping_ir(self._options.ir_folder):
+        with keeping_ir(self.options.ir_folder):
             checked = ((trace, trace.check(arguments)) for trace in self._candidates(arguments))
             trace, symbols = next(pair for pair in checked if pair[0].interface.holds_for(pair[1]))
             return trace.program_for(arguments, symbols), symbols
+
+    def interface_for(self, arguments: Arguments) -> Interface:
+        arguments.key()
+        with self._planning:
+            return self._program_for(arguments)[0].interface
 
     def _cover_sizes_of_one(self, trace: _Trace, example: Arguments) -> None:
         """A loaded model cannot compile, so the paths that dynamic sizes of 1 take are compiled for it."""
@@ -206,7 +212,7 @@ class _CompilingExecutable(Executable):
         return declared[0] if declared else super()._main_program()
 
     def _programs_to_save(self) -> Sequence[Program]:
-        if self._declared and self._options.tosa is None:
+        if self._declared and self.options.tosa is None:
             self._cover_sizes_of_one(*self._declared)
         elif self._declared:
             self._program_for(self._declared[1])
@@ -233,6 +239,18 @@ def route_named(
     return target if route == "tosa" else None
 
 
+def options_for(
+    backend: str = "cpu",
+    target: str | None = None,
+    output_type: str = "linalg",
+    tosa_target: TosaTarget | str | None = None,
+    dynamic_shapes: Any = None,
+    keep_ir: str | os.PathLike[str] | None = None,
+) -> Options:
+    toolchain, folder = toolchain_for(backend, target), None if keep_ir is None else IrFolder(keep_ir)
+    return Options(toolchain, route_named(output_type, tosa_target, toolchain), dynamic_shapes, folder)
+
+
 def compile(
     model: Any,
     args: Any = None,
@@ -255,16 +273,10 @@ def compile(
     "sm_86"; by default it is this machine's. `output_type` is the IR to go through, "linalg" or "tosa".
     `keep_ir` names a folder for the IR of every stage.
     """
-    toolchain = toolchain_for(backend, target)
-    tosa = route_named(output_type, tosa_target, toolchain)
     source = Model(model)
-    folder = None if keep_ir is None else IrFolder(keep_ir)
-    options = _Options(toolchain, tosa, source.dynamic_shapes(dynamic_shapes), folder)
-    return _CompilingExecutable(source, options, source.examples(args, kwargs))
-
-
-def compile_training(
-    step: Model, toolchain: Toolchain, dynamic_shapes: Any, keep_ir: str | os.PathLike[str] | None
-) -> Executable:
-    folder = None if keep_ir is None else IrFolder(keep_ir)
-    return _CompilingExecutable(step, _Options(toolchain, None, dynamic_shapes, folder, trains=True), None)
+    options = options_for(
+        backend, target, output_type, tosa_target, source.dynamic_shapes(dynamic_shapes), keep_ir
+    )
+    return CompilingExecutable(
+        source, dataclasses.replace(options, warns=True), source.examples(args, kwargs)
+    )

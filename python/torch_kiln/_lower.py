@@ -10,6 +10,7 @@ import torch_mlir.ir as ir
 
 from ._backend.build import prepared_weights
 from ._capture import Captured, Model, capture
+from ._capture.training_graphs import capture_graph
 from ._capture.weights import Weight
 from ._import import import_graph, new_context
 from ._inline import inline_weights, with_known_scales
@@ -17,7 +18,6 @@ from ._native import LINALG_PIPELINE, run_pipeline
 from ._runtime import arrays
 from ._stages import IrFolder, announce, keeping_ir, kept
 from ._tosa import TARGET_ATTRIBUTE, TosaTarget, tosa_pipeline, tosa_target_for
-from ._training.graphs import capture_graph
 from .errors import ArgumentError, LoweringError
 
 _LOG = logging.getLogger("torch_kiln")

@@ -1,16 +1,15 @@
 """Runs kiln-opt, the native part of the compiler, as a child process."""
 
 import functools
-import linecache
 import os
 import re
-import subprocess
 import sys
 from pathlib import Path
 
-import torch_kiln
-
-from .errors import KilnError, LoweringError
+from . import _children
+from ._reproducer import failure_report
+from ._stages import source_lines
+from .errors import FileError, KilnError, LoweringError
 
 LINALG_PIPELINE = "torch-backend-to-linalg-on-tensors-backend-pipeline"
 _REFUSAL = re.compile(
@@ -21,22 +20,19 @@ _REFUSAL = re.compile(
 @functools.cache
 def executable() -> Path:
     # An editable install keeps the sources and the binary in different folders.
-    for folder in [*torch_kiln.__path__, *(f"{entry}/torch_kiln" for entry in sys.path)]:
+    for folder in [*sys.modules[__package__].__path__, *(f"{entry}/torch_kiln" for entry in sys.path)]:
         if (path := Path(folder) / "bin" / "kiln-opt").exists():
             return path
     raise KilnError("kiln-opt is missing from this installation; reinstall torch-kiln with pip")
 
 
 def _run(arguments: list[str], source: str = "") -> str:
-    done = subprocess.run(
-        [executable(), *arguments], input=source, capture_output=True, encoding="utf-8", errors="replace"
-    )
+    done = _children.run([executable(), *arguments], source)
     if done.returncode == 0:
-        return done.stdout
-    if refusals := _report(done.stderr):
+        return done.stdout.decode()
+    if done.returncode > 0 and (refusals := _report(done.stderr.decode(errors="replace"))):
         raise LoweringError(refusals)
-    ending = f"was killed by signal {-done.returncode}" if done.returncode < 0 else "failed"
-    raise KilnError(f"kiln-opt {ending}:\n{done.stderr[:4000]}")
+    raise KilnError(failure_report("kiln-opt", done, source))
 
 
 def _report(diagnostics: str) -> str:
@@ -44,9 +40,7 @@ def _report(diagnostics: str) -> str:
     for found in _REFUSAL.finditer(diagnostics):
         entry = f"- {found['what']}"
         if found["line"] != "0":
-            entry += f"\n    at {found['place']}:{found['line']}"
-            if text := linecache.getline(found["place"], int(found["line"])).strip():
-                entry += f"\n      {text}"
+            entry += source_lines(found["place"], int(found["line"]))
         entries[entry] = entries.get(entry, 0) + 1
     if not entries:
         return ""
@@ -59,6 +53,15 @@ def run_pipeline(source: str, *passes: str, locations: bool = True) -> str:
     """The result is in generic form, which other versions of MLIR can read."""
     pipeline = f"--pass-pipeline=builtin.module({','.join(passes)})"
     return _run([pipeline, "--mlir-print-op-generic", *["--mlir-print-debuginfo"] * locations], source)
+
+
+def generic_form(path: str) -> str:
+    """Of a user's MLIR file, with locations."""
+    # A relative path could be taken for an option.
+    command = [str(executable()), "--mlir-print-op-generic", "--mlir-print-debuginfo", "--", path]
+    if (done := _children.run(command)).returncode:
+        raise FileError(f"{path} is not valid MLIR:\n{done.stderr.decode(errors='replace')[:2000].rstrip()}")
+    return done.stdout.decode()
 
 
 @functools.cache

@@ -3,6 +3,7 @@
 import contextlib
 import contextvars
 import itertools
+import linecache
 import logging
 import os
 from collections.abc import Iterator
@@ -11,10 +12,23 @@ from pathlib import Path
 from .errors import FileError
 
 STAGE_LOG = logging.getLogger("torch_kiln.stage")
+_stage = contextvars.ContextVar("stage", default="starting")
 
 
-def announce(stage: str) -> None:
-    STAGE_LOG.debug(stage)
+def announce(stage: str, is_shown: bool = True) -> None:
+    _stage.set(stage)
+    if is_shown:
+        STAGE_LOG.debug(stage)
+
+
+def current_stage() -> str:
+    return _stage.get()
+
+
+def source_lines(path: str, line: int) -> str:
+    """To follow the name of an op in a message."""
+    text = linecache.getline(path, line).strip()
+    return f"\n    at {path}:{line}" + (f"\n      {text}" if text else "")
 
 
 class IrFolder:

@@ -2,13 +2,13 @@
 
 import os
 import shutil
-import subprocess
 import sysconfig
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from . import _children
 from ._files import replacing
 from .errors import ArgumentError, KilnError
 
@@ -81,9 +81,8 @@ def _serialize(text: str, path: Path) -> None:
     )
     if tool is None:
         raise KilnError("writing a .tosa file needs Arm's tosa-tools; install torch-kiln's 'tosa' extra")
-    done = subprocess.run([tool, "--serialize", "-", "-o", path], input=text, capture_output=True, text=True)
-    if done.returncode:
-        raise KilnError(f"tosa-translate failed:\n{done.stderr[:4000]}")
+    if (done := _children.run([tool, "--serialize", "-", "-o", path], text)).returncode:
+        raise KilnError(f"tosa-translate failed:\n{done.stderr.decode(errors='replace')[:2000]}")
 
 
 def save_tosa(module: Any, path: str | os.PathLike[str]) -> None:

@@ -29,6 +29,10 @@ class FileError(KilnError):
     """A file cannot be read or written, or is damaged."""
 
 
+class MismatchError(KilnError):
+    """`verify` found results that differ from eager's. The message names the first op that diverges."""
+
+
 class _IndexOutOfRangeError(ExecutionError, IndexError):
     """Also an IndexError, which is what callers of eager code catch."""
 

@@ -5,13 +5,12 @@ import signal
 import subprocess
 import sys
 
-import iree.compiler
 import pytest
 import torch
 
 import torch_kiln
 from e2e_testing.framework import assert_matches
-from torch_kiln import ArgumentError
+from torch_kiln import ArgumentError, _children
 from torch_kiln._backend import cache
 from torch_kiln._backend import iree as backend
 
@@ -29,14 +28,14 @@ def folder(tmp_path, monkeypatch):
 @pytest.fixture
 def compiles(monkeypatch):
     """Says whether compiling ran IREE's compiler, and checks the result against eager."""
-    runs, compile_str = [], iree.compiler.compile_str
-    monkeypatch.setattr(iree.compiler, "compile_str", lambda *a, **k: runs.append(1) or compile_str(*a, **k))
+    runs, run = [], _children.run
+    monkeypatch.setattr(_children, "run", lambda *a, **k: runs.append(str(a[0][0])) or run(*a, **k))
 
     def compiles(model, x=X, **options):
         runs.clear()
         with torch.no_grad():
             assert_matches(torch_kiln.compile(model, (x,), **options)(x), model(x))
-        return bool(runs)
+        return any(program.endswith("iree-compile") for program in runs)
 
     return compiles
 

@@ -67,6 +67,19 @@ custom.register_fake(lambda x: torch.empty_like(x))
 def unsupported(x):
     return torch.ops.kiln_models.custom(x)
 """
+MISCOMPILED = """
+import torch, torch_kiln
+
+@torch.library.custom_op("kiln_models::doubled", mutates_args=())
+def doubled(x: torch.Tensor) -> torch.Tensor:
+    return x * 2
+
+doubled.register_fake(lambda x: torch.empty_like(x))
+torch_kiln.register_decomposition(doubled)(lambda x: x * 3)
+
+def model(x):
+    return doubled(x.abs()).exp()
+"""
 HELPER_AND_MAIN = """
 func.func private @helper(%x: !torch.vtensor<[?,4],f32>) -> !torch.vtensor<[?,4],f32> {
   %0 = torch.aten.relu %x : !torch.vtensor<[?,4],f32> -> !torch.vtensor<[?,4],f32>
@@ -139,10 +152,49 @@ def test_a_pt2_file_brings_its_examples_and_dynamic_sizes(linear):
     assert "dynamic shape" in kiln("bench a.kiln", 2).stderr
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
-def test_mlir_with_a_dynamic_size_and_other_names(encoding):
-    Path("a b.mlir").write_text(HELPER_AND_MAIN, encoding, newline="\r\n")
-    assert_matches(answer("'a b.mlir' x.npy"), X.relu())
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("form", [[], ["--mlir-print-op-generic"], ["--mlir-print-debuginfo"], None])
+def test_mlir_as_people_have_it(form, encoding):
+    """`None` is the text as written, without a module."""
+    tool, name = SCRIPTS / "kiln-opt", """-dé jà "vu's" $x\\.mlir"""
+    text = HELPER_AND_MAIN
+    if form is not None:
+        text = subprocess.check_output([tool, *form], input=text, text=True)
+    Path(name).write_text(f"// é\n{text}", encoding, newline="\r\n")
+    kiln(f"run -o out.npy -- {shlex.quote(name)} x.npy")
+    assert_matches(torch.from_numpy(np.load("out.npy")), X.relu())
+    subprocess.run([tool, "--convert-torch-to-linalg", "-o", f"./{name}", "--", name], check=True)
+    assert "linalg.generic" in Path(name).read_text()
+
+
+@pytest.mark.parametrize("name", ["__elided__", "absent"])
+@pytest.mark.parametrize("output_type", ["linalg", "tosa"])
+def test_elided_weights_lower_but_do_not_run(output_type, name):
+    model = torch.nn.Sequential(torch.nn.Conv2d(3, 4, 3), torch.nn.BatchNorm2d(4), torch.nn.Linear(6, 5))
+    module = torch_kiln.lower(model.eval(), (torch.ones(1, 3, 8, 8),))
+    text = re.sub(r"dense_resource<.*?>", f"dense_resource<{name}>", str(module)).partition("{-#")[0]
+    Path("a.mlir").write_text(text)
+    assert name in kiln(f"compile a.mlir --output-type {output_type}").stdout
+    assert (
+        "weights of a.mlir are missing"
+        in kiln(f"run a.mlir 1x3x8x8xf32 --output-type {output_type}", 1).stderr
+    )
+
+
+def test_names_stay_data():
+    name = 'a"} b\\\n$(x) é>'
+    model = torch.nn.Module()
+    model.register_buffer(name, torch.arange(4.0))
+    code = compile("lambda x: x * getattr(model, name) + x[x.long()].sum()", f"{name}.py", "eval")
+    model.forward = eval(code, {"model": model, "name": name})
+    for options in ({}, {"output_type": "tosa"}, {"backend": "reference"}, {"keep_ir": name}):
+        assert torch_kiln.verify(model, X, **options)["output"] < 1e-6
+    function = torch_kiln.lower(model, (X,), output_type="linalg", external_weights=True).body.operations[0]
+    assert function.arg_attrs[1]["kiln.weight"].value == name
+    torch_kiln.compile(model, (X,)).save(f"{name}.kiln")
+    tool, *flags = shlex.split(kiln(shlex.join(["compile", f"{name}.kiln", "-o", f"{name}.vmfb"])).stdout)
+    subprocess.run([SCRIPTS / tool, *flags, "--output=@result.npy", "--output=@status.npy"], check=True)
+    assert_matches(torch.from_numpy(np.load("result.npy")), model(X).detach())
 
 
 def test_inputs_and_results_by_name():
@@ -184,6 +236,16 @@ def test_iree_tools_run_a_program_that_has_a_workspace():
     subprocess.run([SCRIPTS / tool, *flags, "--output=@result.npy"], check=True)
     assert_matches(torch.from_numpy(np.load("result.npy")), loaded(X))
     assert len(json.loads(kiln("bench a.kiln input.npy --profile --json").stdout)) > 1
+
+
+def test_verify():
+    Path("miscompiled.py").write_text(MISCOMPILED)
+    (row,) = json.loads(kiln("verify kiln_models:linear x.npy --json").stdout)
+    assert row["name"] == "output" and row["error"] < 1e-6
+    assert "return doubled(x.abs()).exp()" in kiln("verify miscompiled:model x.npy", 1).stderr
+    assert "12.7" in kiln("verify miscompiled:model x.npy --atol 13").stdout
+    kiln("compile kiln_models:linear -o a.kiln")
+    assert "can run in eager" in kiln("verify a.kiln x.npy", 2).stderr
 
 
 def test_bench():

@@ -1,7 +1,6 @@
 """What happens at a call."""
 
 import gc
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -75,6 +74,7 @@ def test_aligned_inputs_are_not_copied():
 def test_wrong_arguments_are_named(affine, args, message):
     with pytest.raises(ArgumentError, match=message):
         affine(*args)
+    assert_matches(affine(torch.ones(4, 6), torch.ones(6)), torch.full((4, 6), 3.0))
 
 
 def test_results_own_their_memory():
@@ -90,25 +90,30 @@ def test_results_own_their_memory():
 
 
 @pytest.mark.parametrize(
-    ("model", "bad"),
+    ("layer", "kind"),
     [
-        (lambda x, i: F.embedding(i, x), [4, -1]),
-        (lambda x, i: x.gather(0, i[:, None]), [4, -1]),
-        (lambda x, i: x.index_select(0, i), [2**40, -1]),
-        (lambda x, i: x[i], [4, -5]),
-        (lambda x, i: x[i[1]], [4, -5]),
-        (lambda x, i: torch.cond(x.sum() < 1e9, lambda: x[i], lambda: x[i] + 1), [4]),
+        (torch.nn.Dropout(), "dropout"),
+        (torch.nn.Dropout(inplace=True), "dropout"),
+        (torch.nn.Dropout1d(), "dropout"),
+        (torch.nn.AlphaDropout(), "dropout"),
+        (torch.nn.TransformerEncoderLayer(4, 1, 4), "dropout"),
+        (torch.nn.BatchNorm1d(4), "batch statistics"),
+        (torch.nn.BatchNorm1d(4, track_running_stats=False), None),
+        (torch.nn.Dropout(0), None),
     ],
-    ids=["embedding", "gather", "index_select", "index", "one_index", "inside_cond"],
 )
-def test_an_index_out_of_range_raises(model, bad):
-    x, good = torch.randn(4, 2), torch.tensor([0, 3])
-    compiled = torch_kiln.compile(model, (x, good))
-    for index in bad:
-        with pytest.raises(ExecutionError, match="index out of range") as raised:
-            compiled(x, torch.tensor([0, index]))
-        assert isinstance(raised.value, IndexError)
-    assert_matches(compiled(x, good), model(x, good))
+def test_training_mode_is_warned_of(layer, kind, recwarn):
+    def warnings_of(model):
+        recwarn.clear()
+        torch_kiln.compile(
+            lambda x: model(x + 1) + torch.rand(4), (torch.ones(2, 4, 4),), backend="reference"
+        )
+        return [
+            (x.filename, str(x.message).partition(" at ")[0]) for x in recwarn if "eval()" in str(x.message)
+        ]
+
+    assert warnings_of(layer.train()) == [(__file__, f"the model is compiled with {kind}")] * bool(kind)
+    assert not warnings_of(layer.eval())
 
 
 def test_each_check_gives_its_own_message_and_leaves_inputs_unchanged():
@@ -128,13 +133,6 @@ def test_a_mutated_input_must_not_alias_another():
     x = torch.ones(4)
     with pytest.raises(ArgumentError, match="shares memory"):
         torch_kiln.compile(lambda a, b: a.add_(1) + b, (x, x))(x, x)
-
-
-def test_threads_share_an_executable(affine):
-    images = torch.randn(64, 4, 6)
-    with ThreadPoolExecutor(4) as pool:
-        results = list(pool.map(lambda image: affine(image, torch.ones(6)), images))
-    assert_matches(torch.stack(results), images * 2 + 1)
 
 
 def test_random_ops_follow_the_seed_and_their_distributions():

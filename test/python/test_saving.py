@@ -5,6 +5,7 @@ import copy
 import dataclasses
 import json
 import mmap
+import random
 import struct
 import subprocess
 import sys
@@ -295,6 +296,36 @@ def test_other_bad_files(saved, path, change, message):
     path.write_bytes(change(saved[1].read_bytes()))
     with pytest.raises(FileError, match=message):
         torch_kiln.load(path)
+
+
+def places_in(value):
+    for key, child in value.items() if isinstance(value, dict) else enumerate(value):
+        yield value, key
+        if isinstance(child, dict | list):
+            yield from places_in(child)
+
+
+def test_mutants_with_right_checksums_give_only_our_errors(saved, path):
+    draw, content, outcomes = random.Random(0), saved[1].read_bytes(), collections.Counter()
+    odd = [None, True, 0, 1, 2, -1, 2**40, 2**70, 0.5, "", "x", "s0 / 0", "int64", "cuda", [], [0], {}]
+
+    def mutate(manifest):
+        places = list(places_in(manifest))
+        (holder, key), (other, at) = draw.choices(places, k=2)
+        if draw.random() < 0.2:
+            del holder[key]
+        else:
+            holder[key] = copy.deepcopy(draw.choice([*odd, *[other[at]] * 8]))
+
+    for _ in range(2000):
+        path.unlink(missing_ok=True)
+        path.write_bytes(with_manifest(content, mutate))
+        try:
+            torch_kiln.load(path)(as_numpy(batch(3)), scale=0.5)
+            outcomes["ran"] += 1
+        except KilnError as error:
+            outcomes[type(error).__name__] += 1
+    assert min(outcomes[name] for name in ("ran", "FileError", "ArgumentError")) > 0
 
 
 def test_what_is_not_a_file(path):

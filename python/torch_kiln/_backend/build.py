@@ -1,12 +1,11 @@
 """Takes a module through kiln-opt and IREE, and gives it its weights."""
 
-import contextvars
 import zlib
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
+from .._children import meanwhile
 from .._native import LINALG_PIPELINE, run_pipeline
 from .._runtime import arrays
 from .._runtime.arrays import DTYPE_OF_ELEMENT, Array
@@ -53,6 +52,7 @@ def prepared_weights(lowered: str, weights: Mapping[int, Array]) -> dict[int, np
     """Runs the module's @prepare on this CPU. Its results are numbered after the graph's own inputs."""
     if 'sym_name = "prepare"' not in lowered:
         return {}
+    announce("preparing the weights", is_shown=False)
     host = toolchain_for("cpu")
     passes = ["func.func(kiln-fuse-elementwise,kiln-expand-math,canonicalize,cse)"]
     kernels = run_pipeline(lowered, *passes, "kiln-generate-scalar-kernels{entry=prepare}", "canonicalize")
@@ -71,14 +71,14 @@ def _finish(
     """`lowered` is IREE's input, apart from the calling convention."""
     announce(f"compiling for {toolchain.target.name}")
     unsized = [number for number, output in enumerate(interface.outputs) if output.shape is None]
-    with ThreadPoolExecutor(1) as pool:
-        preparing = pool.submit(contextvars.copy_context().run, prepared_weights, lowered, weights)
+    with meanwhile(prepared_weights, lowered, weights) as preparing:
         code = _code(lowered, "forward", toolchain, unsized)
+        prepared = preparing.result()
     # Copies, so that a later change to the model cannot reach some weights and miss the prepared ones.
     own = {
         number: arrays.copied(weights[number]) for number in code.convention.parameters if number in weights
     }
-    code.take_parameters(own | preparing.result())
+    code.take_parameters(own | prepared)
     return Program(interface, code)
 
 

@@ -3,13 +3,18 @@
 import functools
 import importlib.metadata
 import re
+import shlex
 from collections.abc import Sequence
 
+from .. import _children
+from .._reproducer import failure_report
 from .._stages import ir_folder
 from ..errors import LoweringError
 from . import cache
 
 _FLAGS = [
+    "--iree-input-type=none",
+    "--mlir-print-op-on-diagnostic=false",
     "--iree-input-demote-f64-to-f32=false",
     # @prepare has taken the constant work already, and left what would only make the weights larger.
     "--iree-opt-const-eval=false",
@@ -30,11 +35,6 @@ def _versions() -> str:
     return " ".join(map(importlib.metadata.version, ("torch-kiln", "iree-base-compiler")))
 
 
-def _summary(diagnostics: str) -> str:
-    errors = [line[:400] for line in diagnostics.splitlines() if re.search("error:|LLVM ERROR", line)]
-    return "\n".join(errors[:3]) or diagnostics[:2000]
-
-
 def compile_module(source: str, without_locations: str, flags: Sequence[str], name: str) -> bytes:
     """Lines of the user's code serve only the errors, so moving them keeps the cached code."""
     flags = [*_FLAGS, *flags]
@@ -48,11 +48,15 @@ def compile_module(source: str, without_locations: str, flags: Sequence[str], na
     elif (cached := cache.fetch(key)) is not None:
         return cached
 
-    from iree.compiler import CompilerToolError, compile_str
+    from iree.compiler.tools.binaries import find_tool
 
-    try:
-        binary = compile_str(source, input_type="none", extra_args=flags)
-    except CompilerToolError as error:
-        raise LoweringError(f"IREE could not compile the lowered model:\n{_summary(str(error))}") from None
-    cache.store(key, binary)
-    return binary
+    # IREE hands a shell the paths of the linker and of its temporary files, without quotes.
+    flags.append(f"--iree-llvmcpu-embedded-linker-path={shlex.quote(str(find_tool('iree-lld')))}")
+    with _children.scratch_folder() as scratch:
+        done = _children.run([find_tool("iree-compile"), "-", *flags], source, scratch)
+    if done.returncode:
+        # For the weights that the reproducer leaves out.
+        done.args.append("--iree-util-zero-fill-elided-attrs")
+        raise LoweringError(failure_report("IREE", done, source))
+    cache.store(key, done.stdout)
+    return done.stdout

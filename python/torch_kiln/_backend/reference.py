@@ -2,7 +2,6 @@
 
 import ctypes
 import math
-import threading
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,6 +10,7 @@ import torch_mlir.ir as ir
 from torch_mlir.execution_engine import ExecutionEngine
 from torch_mlir.passmanager import PassManager
 
+from .._forks import new_lock
 from .._runtime import arrays
 from .._runtime.arrays import DTYPE_OF_ELEMENT, Array
 from .._runtime.hardware import Target
@@ -80,7 +80,7 @@ class ReferenceCode:
         self.target = target
         self._weights = [arrays.copied(weight) for weight in weights.values()]
         self._messages: list[str] = []
-        self._lock = threading.Lock()
+        self._lock = new_lock()
         with ir.Context():
             # The conversion to libm has no copysign, and fails on it.
             module = ir.Module.parse(linalg.replace('= "math.copysign"(', '= "llvm.intr.copysign"('))

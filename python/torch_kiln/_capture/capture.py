@@ -3,9 +3,10 @@
 A graph with complex tensors takes a third, which makes them real.
 """
 
+import contextlib
 import functools
 import traceback
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,7 +25,7 @@ from . import kept_ops, origins, torchscript
 from .arguments import Arguments
 from .complex_values import complex_decompositions, holds_complex, run_on_parts
 from .dynamic_shapes import FakeInputs, formula
-from .first_trace import FIRST_TRACE
+from .first_trace import FIRST_TRACE, REGISTERED
 from .history import require_no_history
 from .host import OnHost
 from .model import Model
@@ -34,6 +35,7 @@ from .randomness import RandomSource
 from .results import ResultTemplate
 from .scans import rewrite_scans
 from .settings import tracing_settings
+from .training_mode import training_ops
 from .value_reads import ValueReads
 from .weights import Weight, lift_weights
 
@@ -49,6 +51,7 @@ class Captured:
     interface: Interface
     structure: pytree.TreeSpec
     """Of the arguments."""
+    training_ops: list[str]
 
     def numbered_weights(self) -> dict[int, torch.Tensor]:
         """By their number among the graph's inputs."""
@@ -95,7 +98,8 @@ def _trace_model(
     inputs: list[torch.Tensor],
     reads: ValueReads,
     host: OnHost,
-    pre_dispatch: bool,
+    table: Table,
+    pre_dispatch: bool = False,
 ) -> tuple[torch.fx.GraphModule, ResultTemplate]:
     templates, state = [], PythonState(model.function)
 
@@ -116,10 +120,10 @@ def _trace_model(
     def trace_again() -> torch.fx.GraphModule:
         with fakes.mode:
             others = [torch.empty_like(x) for x in inputs]
-        return _trace(call, others, FIRST_TRACE, pre_dispatch)
+        return _trace(call, others, table, pre_dispatch)
 
     try:
-        traced = _trace(call, inputs, FIRST_TRACE, pre_dispatch)
+        traced = _trace(call, inputs, table, pre_dispatch)
         require_no_history(state, traced, trace_again)
     finally:
         state.restore()
@@ -213,6 +217,12 @@ def _output(traced: torch.Tensor) -> Output:
     return Output(dtype_name(traced), shape)
 
 
+def _with_seed(fakes: FakeInputs) -> list[torch.Tensor]:
+    with fakes.mode:
+        seed = torch.empty((), dtype=torch.int64)
+    return [*(leaf for leaf in fakes.leaves if isinstance(leaf, torch.Tensor)), seed]
+
+
 def _capture(
     model: Model,
     arguments: Arguments,
@@ -221,15 +231,12 @@ def _capture(
     with_seed: bool,
     freezes: bool,
 ) -> Captured:
-    inputs = [leaf for leaf in fakes.leaves if isinstance(leaf, torch.Tensor)]
-    seed_index = len(inputs)
-    with fakes.mode:
-        inputs.append(torch.empty((), dtype=torch.int64))
-    reads, host = ValueReads(), OnHost()
-    traced, results = _trace_model(model, arguments, fakes, inputs, reads, host, pre_dispatch=bool(kept))
+    inputs, reads, host, first = _with_seed(fakes), ValueReads(), OnHost(), FIRST_TRACE | REGISTERED
+    seed_index = len(inputs) - 1
+    traced, results = _trace_model(model, arguments, fakes, inputs, reads, host, first, bool(kept))
     if kept:
         kept_ops.hide(traced, kept)
-        traced = _trace(traced, inputs, FIRST_TRACE)
+        traced = _trace(traced, inputs, first)
     rewrite_scans(traced)
     unpack_int4(traced)
     weights = lift_weights(traced, model.module, host)
@@ -266,7 +273,25 @@ def _capture(
             for node in module.graph.nodes
         ),
     )
-    return Captured(functional, frozen, interface, arguments.structure)
+    return Captured(functional, frozen, interface, arguments.structure, training_ops(traced.graph))
+
+
+@contextlib.contextmanager
+def _tracing() -> Iterator[None]:
+    try:
+        with tracing_settings():
+            yield
+    except KilnError:
+        raise
+    except Exception as error:
+        origin = origins.innermost_in("".join(traceback.format_tb(error.__traceback__)))
+        cause = f"{type(error).__name__}: {error}"
+        if isinstance(error, GuardOnDataDependentSymNode):
+            cause = (
+                "Python code branches on a tensor's value; use torch.cond, torch.where or torch.while_loop, "
+                "or torch.compile, which runs such a branch in Python"
+            )
+        raise CaptureError(f"tracing the model failed{f' at {origin}' if origin else ''}: {cause}") from error
 
 
 def capture(
@@ -285,25 +310,24 @@ def capture(
     """
     arguments.key()
     announce("tracing")
-    try:
-        with tracing_settings():
-            fakes = FakeInputs(arguments, dynamic_shapes, as_given=as_given)
-            try:
-                return _capture(model, arguments, fakes, kept, with_seed, freezes)
-            except RuntimeError:
-                # The model may need a size of 1 to stay 1, to broadcast it.
-                if as_given or not fakes.has_enlarged_example:
-                    raise
-            fakes = FakeInputs(arguments, dynamic_shapes, enlarge=False)
+    with _tracing():
+        fakes = FakeInputs(arguments, dynamic_shapes, as_given=as_given)
+        try:
             return _capture(model, arguments, fakes, kept, with_seed, freezes)
-    except KilnError:
-        raise
-    except Exception as error:
-        origin = origins.innermost_in("".join(traceback.format_tb(error.__traceback__)))
-        cause = f"{type(error).__name__}: {error}"
-        if isinstance(error, GuardOnDataDependentSymNode):
-            cause = (
-                "Python code branches on a tensor's value; use torch.cond, torch.where or torch.while_loop, "
-                "or torch.compile, which runs such a branch in Python"
-            )
-        raise CaptureError(f"tracing the model failed{f' at {origin}' if origin else ''}: {cause}") from error
+        except RuntimeError:
+            # The model may need a size of 1 to stay 1, to broadcast it.
+            if as_given or not fakes.has_enlarged_example:
+                raise
+        fakes = FakeInputs(arguments, dynamic_shapes, enlarge=False)
+        return _capture(model, arguments, fakes, kept, with_seed, freezes)
+
+
+def trace_as_written(model: Model, arguments: Arguments, dynamic_shapes: Any) -> torch.fx.GraphModule:
+    """The ops that eager runs for these arguments, as a function of their tensors."""
+    with _tracing():
+        fakes = FakeInputs(arguments, dynamic_shapes, as_given=True)
+        traced, _ = _trace_model(
+            model, arguments, fakes, _with_seed(fakes), ValueReads(), OnHost(), FIRST_TRACE
+        )
+    traced.graph.erase_node(traced.graph.find_nodes(op="placeholder")[-1])
+    return traced

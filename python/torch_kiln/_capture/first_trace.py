@@ -121,6 +121,8 @@ FIRST_TRACE: Table = {
         for form in ("default", "dim", "dims")
     },
 }
+REGISTERED: Table = {}
+"""The user's decompositions."""
 
 
 def register_decomposition(op: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
@@ -137,7 +139,7 @@ def register_decomposition(op: Any) -> Callable[[Callable[..., Any]], Callable[.
         raise ArgumentError(f"PyTorch expands {overload} before tracing sees it, so it cannot be replaced")
 
     def register(function: Callable[..., Any]) -> Callable[..., Any]:
-        FIRST_TRACE[overload] = function
+        REGISTERED[overload] = function
         return function
 
     return register

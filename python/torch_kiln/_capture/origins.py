@@ -5,6 +5,7 @@ import contextvars
 import re
 import sys
 import sysconfig
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from types import FrameType
@@ -82,6 +83,14 @@ class Finder:
                 return origin
             frame = frame.f_back
         return None
+
+
+def warn(message: str) -> None:
+    """At the user's own call."""
+    level, frame = 2, sys._getframe(1)
+    while frame.f_back and not is_users(frame.f_code.co_filename):
+        level, frame = level + 1, frame.f_back
+    warnings.warn(message, stacklevel=level)
 
 
 def record_origins() -> None:

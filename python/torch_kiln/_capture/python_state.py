@@ -136,7 +136,7 @@ class PythonState:
     def changes(self) -> list[Change]:
         return [change for holder in self._holders for change in self._changes_in(*holder)]
 
-    def _updates(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
+    def _updates(self, kind: type) -> list[tuple[torch.Tensor, torch.Tensor]]:
         """Each tensor that has given way to one new value of its type, in every place that held it."""
         successors: dict[torch.Tensor, list[Any]] = {}
         for _, holder, before in self._holders:
@@ -156,12 +156,12 @@ class PythonState:
             and all(other is new for other in others)
             and (old.shape, old.dtype) == (new.shape, new.dtype)
         }
-        return [(old, new) for old, new in replaced.items() if isinstance(new, FakeTensor) or new in replaced]
+        return [(old, new) for old, new in replaced.items() if isinstance(new, kind) or new in replaced]
 
-    def trace_updates(self) -> None:
-        """Call this inside the trace. Turns each `state = value` into `state.copy_(value)`."""
+    def trace_updates(self, kind: type = FakeTensor) -> None:
+        """Call this inside the trace. Turns each `state = value` of that `kind` into `state.copy_(value)`."""
         # Copied first, in case one tensor takes the old value of another.
-        updates = {old: new.clone() for old, new in self._updates()}
+        updates = {old: new.clone() for old, new in self._updates(kind)}
         for _, holder, before in self._holders:
             if back := {
                 k: old for k, old in before.items() if isinstance(old, torch.Tensor) and old in updates

@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import threading
 from collections.abc import Iterator
 
 import torch
@@ -12,9 +11,10 @@ from torch.overrides import _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
 
 from .._decompose.composites import our_expansions
+from .._forks import new_lock
 
 # make_fx patches classes for the whole process while it runs.
-_TRACING = threading.RLock()
+_TRACING = new_lock()
 
 
 def _default_device_is_set() -> bool:

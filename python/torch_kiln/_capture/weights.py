@@ -18,14 +18,14 @@ class Weight:
     tensor: torch.Tensor
 
 
-def _names(module: torch.nn.Module | None) -> dict[Hashable, str]:
+def weight_names(module: torch.nn.Module | None) -> dict[Hashable, str]:
     named = [*module.named_parameters(), *module.named_buffers()] if module else []
     return {identity(tensor): name for name, tensor in named if tensor.layout == torch.strided}
 
 
 def lift_weights(traced: torch.fx.GraphModule, module: torch.nn.Module | None, host: OnHost) -> list[Weight]:
     """Appends a placeholder to the graph for each weight returned."""
-    graph, names = traced.graph, _names(module)
+    graph, names = traced.graph, weight_names(module)
     first_op = next(node for node in graph.nodes if node.op != "placeholder")
     weights: list[Weight] = []
     placeholders: dict[Hashable, torch.fx.Node] = {}

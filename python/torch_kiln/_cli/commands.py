@@ -117,11 +117,12 @@ def run_command(
     model: str, inputs: tuple[str, ...], output: Path | None, as_json: bool, **options: Any
 ) -> None:
     """Run MODEL once, and list its results."""
+    from .._runtime.nesting import named_arrays
     from . import outputs
 
     _require_writable(output, (".npy", ".npz"))
     with display.progress():
-        results = outputs.named_arrays(_open(model, inputs, options).call(invent_inputs=False)())
+        results = named_arrays(_open(model, inputs, options).call(invent_inputs=False)())
     if output:
         outputs.write_arrays(results, output)
     display.table([outputs.summary(name, array) for name, array in results.items()], as_json)
@@ -161,6 +162,20 @@ def bench_command(
     }
     row = {"model": model, "runs": len(times), **{f"{name}_ms": round(x, 4) for name, x in figures.items()}}
     display.table([row], as_json)
+
+
+@main.command("verify")
+@_takes_a_model
+@click.option("--rtol", type=float, help="The relative tolerance. By default it follows the dtype.")
+@click.option("--atol", type=float, help="The absolute one. By default, RTOL times a result's largest value.")
+@_json_option
+def verify_command(
+    model: str, inputs: tuple[str, ...], rtol: float | None, atol: float | None, as_json: bool, **options: Any
+) -> None:
+    """Compare compiled MODEL with eager PyTorch. If they differ, name the first op that diverges."""
+    with display.progress():
+        errors = _open(model, inputs, options).verify(rtol, atol)
+    display.table([{"name": name, "error": float(f"{x:.3g}")} for name, x in errors.items()], as_json)
 
 
 @main.command("ops")

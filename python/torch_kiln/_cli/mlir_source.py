@@ -2,9 +2,9 @@
 
 import inspect
 import math
+import os
 import re
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import click
@@ -15,14 +15,14 @@ from .._backend.targets import toolchain_for
 from .._compile import route_named
 from .._import import new_context
 from .._lower import passes_to
-from .._native import run_pipeline
+from .._native import generic_form, run_pipeline
 from .._runtime.arrays import DTYPE_OF_ELEMENT
 from .._runtime.interface import DynamicSize, Interface, Output, TensorParameter
 from .._runtime.loaded import FixedExecutable
 from .._runtime.nesting import TreeResults
 from .._stages import IrFolder, announce, keeping_ir, kept
 from .._tosa import tosa_pipeline, tosa_target_for
-from ..errors import ArgumentError, FileError, KilnError
+from ..errors import ArgumentError, FileError
 from .inputs import Inputs
 from .sources import Options, Source, fixed_call
 
@@ -60,17 +60,19 @@ def _interface(function: Any) -> Interface:
 
 def _read(path: str) -> ir.Module:
     """kiln-opt reads the file, since its errors give the line and the dialect is its own."""
+    if not os.path.isfile(path) or not os.access(path, os.R_OK):
+        raise FileError(f"cannot read {path}: it is not a readable file")
+    announce("reading the file")
     try:
-        text = Path(path).read_text(encoding="utf-8-sig")
-    except (OSError, UnicodeError) as error:
-        raise FileError(f"cannot read {path} as MLIR text: {getattr(error, 'strerror', error)}") from None
-    context = new_context()
-    try:
-        generic = run_pipeline(text).replace('"<stdin>"', str(ir.StringAttr.get(path, context)))
-        return ir.Module.parse(generic, context)
-    except (KilnError, ir.MLIRError) as error:
-        problem = str(error).removeprefix("kiln-opt failed:").replace("<stdin>", path)
-        raise FileError(f"{path} is not valid MLIR:{problem[:2000]}") from None
+        return ir.Module.parse(generic_form(path), new_context())
+    except ir.MLIRError as error:
+        raise FileError(f"{path} is not valid MLIR:\n{str(error)[:2000]}") from None
+
+
+def _lacks_weights(source: str) -> bool:
+    code, _, resources = source.partition("\n{-#")
+    given = re.findall(r'^ +(.+): "0x', resources, re.MULTILINE)
+    return not set(re.findall(r"dense_resource<(.+?)> : ", code)) <= set(given)
 
 
 class MlirSource(Source):
@@ -135,9 +137,12 @@ class MlirSource(Source):
         toolchain = toolchain_for(options.backend or "cpu", options.target)
         tosa = route_named(self._wanted, options.tosa_version, toolchain)
         interface = _interface(self._entry())
+        announce("inlining")
         source = run_pipeline(self._text(), "inline", "symbol-dce")
-        if "dense_resource<__elided__>" in source:
-            raise ArgumentError(f"the weights of {self._path} were elided, so it can be lowered but not run")
+        if _lacks_weights(source):
+            raise ArgumentError(
+                f"the weights of {self._path} are missing: they were elided, so it can be lowered but not run"
+            )
         with keeping_ir(self._folder):
             kept("imported.mlir", source)
             if tosa is None:

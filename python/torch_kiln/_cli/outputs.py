@@ -1,15 +1,12 @@
 """Writes what the commands produce."""
 
 import zipfile
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from .._files import replacing
-from .._runtime import arrays
-from .._runtime.nesting import flattened
 from .._stages import announce
 from .._tosa import TARGET_ATTRIBUTE, save_tosa
 from ..errors import ArgumentError
@@ -38,28 +35,6 @@ def write(source: Source, path: Path) -> str:
         with replacing(path) as draft:
             draft.write_text(ir_text(product), encoding="utf-8")
     return ""
-
-
-def _arrays_within(value: Any, path: tuple[Any, ...], within: set[int]) -> Iterator[tuple[Any, np.ndarray]]:
-    for (_, *keys), leaf in flattened({"": value})[0].items():
-        if arrays.is_array(leaf):
-            yield (*path, *keys), arrays.as_numpy(leaf)
-        elif isinstance(leaf, int | float) and not within:
-            yield (*path, *keys), np.array(leaf)
-        elif hasattr(leaf, "__dict__") and not callable(leaf) and id(leaf) not in within:
-            # Such as a key-value cache, whose numbers are settings rather than results.
-            yield from _arrays_within(vars(leaf), (*path, *keys), within | {id(leaf)})
-
-
-def named_arrays(result: Any) -> dict[str, np.ndarray]:
-    """By names like `logits` or `output.1`."""
-    named: dict[str, np.ndarray] = {}
-    for path, array in _arrays_within(result, (), set()):
-        name = ".".join(map(str, path if path and isinstance(path[0], str) else ("output", *path)))
-        while name in named:
-            name += "_"
-        named[name] = array
-    return named
 
 
 def summary(name: str, array: np.ndarray) -> dict[str, Any]:

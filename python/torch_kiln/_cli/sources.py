@@ -47,6 +47,9 @@ class Source(abc.ABC):
     def call(self, invent_inputs: bool) -> Callable[[], Any]:
         """The model with its inputs."""
 
+    def verify(self, rtol: float | None, atol: float | None) -> dict[str, float]:
+        raise click.UsageError("only a .pt2 file or a Python object can run in eager, to compare with")
+
 
 def fixed_call(executable: FixedExecutable, inputs: Inputs, invent_inputs: bool) -> Callable[[], Any]:
     """Constants that were compiled in need not be given again."""

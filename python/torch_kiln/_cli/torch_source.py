@@ -25,6 +25,7 @@ from .._compile import compile
 from .._lower import lower
 from .._runtime import arrays
 from .._runtime.executable import Executable
+from .._verify import verify
 from ..errors import CaptureError, FileError
 from .inputs import Inputs
 from .sources import Options, Source
@@ -130,3 +131,6 @@ class TorchSource(Source):
 
     def call(self, invent_inputs: bool) -> Callable[[], Any]:
         return functools.partial(self.executable(), *self._args, **self._kwargs)
+
+    def verify(self, rtol: float | None, atol: float | None) -> dict[str, float]:
+        return verify(self.executable(), self._args, self._kwargs, rtol=rtol, atol=atol)

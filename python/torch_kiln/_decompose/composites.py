@@ -1,16 +1,17 @@
 """Ops that PyTorch's Python dispatcher expands in the first trace, before any table of ours sees them."""
 
 import contextlib
-import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch._C import DispatchKey
 from torch._ops import OpOverload
 
+from .._forks import new_lock
+
 _KEYS = (DispatchKey.CompositeImplicitAutograd, DispatchKey.Autograd)
 _EXPANSIONS: dict[OpOverload, Callable[..., Any]] = {}
-_LOCK, _RESTORE = threading.Lock(), contextlib.ExitStack()
+_LOCK, _RESTORE = new_lock(), contextlib.ExitStack()
 _users = 0
 
 

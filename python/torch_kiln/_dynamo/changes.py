@@ -6,20 +6,19 @@ takes the mark off before any write, and copies nothing while no clone exists.
 
 import contextlib
 import itertools
-import threading
 import weakref
 from collections.abc import Hashable, Iterator, Sequence
 
 import torch
-import xxhash
 
+from .._forks import new_lock
 from .._runtime import arrays
 
 _is_marked, _address = torch._C._is_cow_tensor, torch._C._data_address  # type: ignore[attr-defined]
 _NUMBERS = itertools.count()
 _GENERATIONS = weakref.WeakKeyDictionary[torch.UntypedStorage, int]()
 """A number that changes whenever the mark was found missing."""
-_LOCK = threading.RLock()
+_LOCK = new_lock()
 _renewals = 0
 
 
@@ -43,7 +42,7 @@ def _state(weight: torch.Tensor) -> Hashable:
     storage = weight.untyped_storage()
     if not _is_marked(weight) or storage not in _GENERATIONS:
         if not _mark(weight):
-            return xxhash.xxh3_128_digest(arrays.as_bytes(arrays.as_numpy(weight)).data)
+            return arrays.checksum(weight)
         _GENERATIONS[storage] = next(_NUMBERS)
         _renewals += 1
     return _GENERATIONS[storage], weight.storage_offset(), _place(weight)

@@ -11,7 +11,6 @@ from torch.fx import GraphModule, Node
 from torch.utils import _pytree as pytree
 
 from .._capture.origins import origin_of
-from .._compile import compile
 from .._decompose import operator_name
 from .._decompose.strides import READING_STRIDES
 from .._lower import lower
@@ -84,7 +83,7 @@ class CompiledGraph:
             if is_enough and torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ()):
                 lower(alone.function(carried), passed, output_type="linalg", dynamic_shapes=sizes)
             else:
-                compile(alone.function(carried), passed, dynamic_shapes=sizes, **settings)
+                alone.compiled(carried, passed)
         except _REFUSALS:
             return False
         return True

@@ -4,8 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from .._backend.targets import toolchain_for
-from .._compile import route_named
+from .._compile import options_for
 from ..errors import ArgumentError
 
 _NAMES = ("backend", "target", "output_type", "tosa_target", "keep_ir", "fallback")
@@ -26,6 +25,5 @@ class Options:
         named = {"backend": default_backend, "output_type": "linalg", **given}
         if not isinstance(fallback := named.pop("fallback", True), bool):
             raise ArgumentError(f"the option 'fallback' must be True or False, not {fallback!r}")
-        toolchain = toolchain_for(named["backend"], named.get("target"))
-        route_named(named["output_type"], named.get("tosa_target"), toolchain)
+        options_for(**named)
         return Options(named, fallback)

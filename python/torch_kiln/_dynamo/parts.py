@@ -9,7 +9,8 @@ from torch.export import Dim
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import optimization_hint
 
-from .._compile import compile
+from .._capture import Model
+from .._compile import CompilingExecutable, options_for
 from .._runtime.executable import Executable
 from .options import Options
 from .splitting import Part
@@ -105,12 +106,15 @@ class CompiledPart:
             passed[at] = torch.empty(passed[at], dtype=torch.uint8, device="cpu")
         return [x.detach() if type(x) is torch.nn.Parameter else x for x in passed], carried
 
+    def compiled(self, carried: Sequence[int], examples: Sequence[Any] | None = None) -> Executable:
+        model = Model(self.function(carried))
+        options = options_for(dynamic_shapes=self.dynamic_shapes(carried), **self._options.compiling)
+        return CompilingExecutable(model, options, model.examples(examples, None))
+
     def __call__(self, *inputs: Any) -> list[Any]:
         passed, carried = self.arguments(inputs)
         if carried not in self._executables:
-            self._executables[carried] = compile(
-                self.function(carried), dynamic_shapes=self.dynamic_shapes(carried), **self._options.compiling
-            )
+            self._executables[carried] = self.compiled(carried)
         results = self._executables[carried](*passed)
         for number, (order, device) in enumerate(zip(self._output_orders, self._devices, strict=True)):
             if device and results[number].device != device:

@@ -9,6 +9,7 @@ from typing import Any
 
 import ml_dtypes
 import numpy as np
+import xxhash
 
 Array = Any
 Place = Any
@@ -110,6 +111,11 @@ def as_numpy(array: Array) -> np.ndarray:
 def as_bytes(array: np.ndarray) -> np.ndarray:
     """A view of a contiguous array."""
     return array.reshape(-1).view(np.uint8)
+
+
+def checksum(array: Array) -> bytes:
+    """Of a tensor, or a contiguous array."""
+    return xxhash.xxh3_128_digest(as_bytes(as_numpy(array)).data)
 
 
 def assign(target: Array, source: Array) -> None:

@@ -3,6 +3,7 @@
 import contextlib
 import contextvars
 import json
+import os
 import re
 import threading
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,6 +13,7 @@ from typing import Any
 import iree.runtime as iree
 import numpy as np
 
+from .._forks import new_lock
 from ..errors import ArgumentError, DeviceError, ExecutionError, KilnError, failed_check
 from . import arrays
 from .arrays import DTYPE_OF_ELEMENT, Array
@@ -138,8 +140,9 @@ class Code:
         self._output_sizes = [(n, _itemsize(known.output_types[n][0])) for n in known.outputs]
         self.overwriting = frozenset(known.overwriting)
         self._buffered = [n for n in known.outputs if n not in self.overwriting]
-        self._sessions: dict[int, _Session] = {}
-        self._opening = threading.Lock()
+        self._sessions: dict[tuple[int, int], _Session] = {}
+        """By process and ordinal."""
+        self._opening = new_lock()
 
     def take_parameters(self, weights: Mapping[int, Array]) -> None:
         elements = self.convention.input_elements
@@ -155,8 +158,8 @@ class Code:
     def _open(self, ordinal: int) -> _Session:
         """Gives the weights to the device. The CPU reads them where they are."""
         with self._opening:
-            if ordinal in self._sessions:
-                return self._sessions[ordinal]
+            if (key := (os.getpid(), ordinal)) in self._sessions:
+                return self._sessions[key]
             require_support(self.target, ordinal)
             device = open_device(self.target.backend, ordinal)
             weights = self.parameter_index().create_provider(PARAMETER_SCOPE)
@@ -170,7 +173,7 @@ class Code:
                     f"the {self.target.backend} device cannot load the model: {error}"
                 ) from None
             workspace = Workspace(device, context, self._workspace_size) if self.takes_workspace else None
-            return self._sessions.setdefault(ordinal, _Session(device, context, threading.Lock(), workspace))
+            return self._sessions.setdefault(key, _Session(device, context, threading.Lock(), workspace))
 
     def workspace_bytes(self) -> int:
         """Enough for all calls so far."""
@@ -182,7 +185,7 @@ class Code:
             ordinal = 1 if self.convention.is_serial else thread_count()
         if (calls := _observed.get()) is not None:
             calls.append((self, list(inputs), list(outputs)))
-        session = self._sessions.get(ordinal) or self._open(ordinal)
+        session = self._sessions.get((os.getpid(), ordinal)) or self._open(ordinal)
         try:
             if self._works_in_place(inputs, outputs):
                 self._run_in_place(session, inputs, outputs)

@@ -1,11 +1,9 @@
 """IREE's devices, and how arrays reach them."""
 
 import contextlib
-import ctypes
 import functools
 import os
 import sys
-import threading
 import time
 import weakref
 from collections.abc import Iterable
@@ -15,6 +13,7 @@ from typing import Any
 import iree.runtime as iree
 import numpy as np
 
+from .._forks import kept_forever, new_lock
 from ..errors import DeviceError
 from . import arrays
 from .arrays import Array
@@ -32,22 +31,17 @@ _ELEMENT_TYPES = {
         **{"int32": "SINT_32", "int64": "SINT_64"},
     }.items()
 }
-_OPENING = threading.Lock()
+_OPENING = new_lock()
 _THREADS = "/proc/self/task"
 # The vendor of Mesa's software device.
 _LAVAPIPE = 0x10005
 
 
-def _kept_forever(owner: Any) -> Any:
-    """IREE crashes if a buffer or module outlives its device or instance, as it may when Python exits."""
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(owner))
-    return owner
-
-
 @functools.cache
 def instance() -> Any:
+    """IREE crashes if a buffer or module outlives its device or instance, as it may when Python exits."""
     iree._binding.disable_leak_checker()
-    return _kept_forever(iree.VmInstance())
+    return kept_forever(iree.VmInstance())
 
 
 class Device:
@@ -56,7 +50,7 @@ class Device:
     _staging = iree.MemoryType.HOST_LOCAL | iree.MemoryType.DEVICE_VISIBLE
 
     def __init__(self, hal: Any) -> None:
-        self.hal = _kept_forever(hal)
+        self.hal, self.process = kept_forever(hal), os.getpid()
 
     def in_use(self) -> contextlib.AbstractContextManager[None]:
         """Surrounds all work with the device and its buffers."""
@@ -67,6 +61,9 @@ class Device:
         weakref.finalize(holder, self._free, vars(holder)).atexit = False
 
     def _free(self, attributes: dict[str, Any]) -> None:
+        if self.process != os.getpid():
+            kept_forever(attributes)
+            return
         with self.in_use():
             attributes.clear()
 
@@ -164,15 +161,16 @@ def cpu_flags(threads: int) -> list[str]:
 
 
 @functools.cache
-def _open(backend: str, ordinal: int) -> Device:
+def _open(backend: str, ordinal: int, process: int) -> Device:
+    """A forked process lacks the threads of its parent's devices."""
     instance()
     if backend == "cpu" and ordinal == 1:
-        return _Cpu(_kept_forever(iree.get_driver("local-sync")).create_default_device())
+        return _Cpu(kept_forever(iree.get_driver("local-sync")).create_default_device())
     if backend == "cpu":
         # A driver reads the flags when it is made.
         iree.flags.parse_flags(*cpu_flags(ordinal))
-        return _Cpu(_kept_forever(iree._binding.create_hal_driver("local-task")).create_default_device())
-    driver = _kept_forever(iree.get_driver(backend))
+        return _Cpu(kept_forever(iree._binding.create_hal_driver("local-task")).create_default_device())
+    driver = kept_forever(iree.get_driver(backend))
     if backend == "vulkan":
         gpu, threads = vulkan_gpus()[0], set(os.listdir(_THREADS))
         device = Device(driver.create_device(gpu.iree_id))
@@ -186,7 +184,7 @@ def open_device(backend: str, ordinal: int) -> Device:
     """For the CPU, `ordinal` is the number of threads. A single one is the caller's own."""
     try:
         with _OPENING:
-            return _open(backend, ordinal)
+            return _open(backend, ordinal, os.getpid())
     except (RuntimeError, ValueError) as error:
         advice = "; IREE needs libcuda.so, which comes with NVIDIA's driver" if backend == "cuda" else ""
         raise DeviceError(f"cannot open the {backend} device{advice}: {error}") from None

@@ -3,10 +3,10 @@
 import abc
 import inspect
 import os
-import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
+from .._forks import new_lock
 from ..errors import ArgumentError
 from .program import Plan, Program
 from .saving import save_programs
@@ -31,7 +31,9 @@ class Executable(abc.ABC):
     def __init__(self, signature: inspect.Signature) -> None:
         self._signature = signature
         self._plans: dict[Hashable, Any] = {}
-        self._planning = threading.RLock()
+        self._planning = new_lock()
+        self._changing_state = new_lock()
+        """Held from reading the model's state to writing it."""
 
     @abc.abstractmethod
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any: ...
@@ -39,13 +41,18 @@ class Executable(abc.ABC):
     @abc.abstractmethod
     def _programs_to_save(self) -> Sequence[Program]: ...
 
+    def __reduce__(self) -> NoReturn:
+        raise ArgumentError(
+            "an Executable cannot be pickled or copied; save it, and use torch_kiln.load in the other process"
+        )
+
     def _main_program(self) -> Program:
         """The one for the general case."""
         return self._programs_to_save()[0]
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a .kiln file, for `torch_kiln.load`. An older file is replaced only once this is whole."""
-        with self._planning:
+        with self._planning, self._changing_state:
             save_programs(path, self._signature, self._programs_to_save())
 
     def _remembered(self, key: Hashable, make: Callable[[], Plan | tuple[Plan, Any]]) -> Any:

@@ -22,6 +22,10 @@ _INSTALL_VULKAN = (
 )
 
 
+_driver_owners: dict[str, int] = {}
+"""By backend, the process that first loaded its driver."""
+
+
 @dataclass(frozen=True)
 class Target:
     """What code was compiled for."""
@@ -78,6 +82,7 @@ def cuda_gpus() -> list[CudaGpu]:
         driver = ctypes.CDLL("libcuda.so.1")
     except OSError:
         raise DeviceError("there is no CUDA driver (libcuda.so.1); install NVIDIA's driver") from None
+    _driver_owners.setdefault("cuda", os.getpid())
     count = ctypes.c_int()
     if (status := driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count))) or not count.value:
         raise DeviceError(
@@ -168,6 +173,7 @@ def _vulkan_gpu(identifier: int, facts: dict[str, str], queried: Any) -> VulkanG
 @functools.cache
 def vulkan_gpus() -> list[VulkanGpu]:
     """Discrete GPUs first, and software ones last. Raises if there is none."""
+    _driver_owners.setdefault("vulkan", os.getpid())
     try:
         driver = iree.get_driver("vulkan")
         identifiers = [info["device_id"] for info in driver.query_available_devices()]
@@ -188,6 +194,11 @@ def vulkan_gpus() -> list[VulkanGpu]:
 
 def require_support(target: Target, ordinal: int = 0) -> None:
     """Raises unless the device can run code for `target`."""
+    if _driver_owners.get(target.backend, os.getpid()) != os.getpid():
+        raise DeviceError(
+            f"the {target.backend} driver cannot be used in a forked process once its parent has used it; "
+            "start workers with 'spawn', and load or compile the model in them"
+        )
     if target.backend == "cuda":
         gpu = cuda_gpus()[ordinal]
         if gpu.capability < int(target.name.removeprefix("sm_")):

@@ -65,7 +65,7 @@ class FixedExecutable(Executable):
                 problems.append(problem)
                 continue
             if interface.holds_for(symbols):
-                return Plan(program, leaves, symbols, None), list(interface.parameters)
+                return Plan(program, leaves, symbols, None, self._changing_state), list(interface.parameters)
             shapes = ", ".join(str(list(leaf.shape)) for leaf in leaves if arrays.is_array(leaf))
             advice = "call the compiled model with these shapes before saving it"
             problems.insert(0, ArgumentError(f"the model has no code for the shapes {shapes}; {advice}"))

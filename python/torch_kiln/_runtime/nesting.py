@@ -4,10 +4,13 @@ import dataclasses
 import functools
 import types
 from collections import OrderedDict, defaultdict, deque, namedtuple
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from ..errors import ArgumentError
+from . import arrays
 from .arrays import Array
 from .interface import Container, Path
 
@@ -112,3 +115,25 @@ def flattened(arguments: Mapping[str, Any]) -> tuple[dict[Path, Any], dict[Path,
     for name, value in arguments.items():
         visit(value, (name,))
     return leaves, containers
+
+
+def _arrays_within(value: Any, path: tuple[Any, ...], within: set[int]) -> Iterator[tuple[Any, np.ndarray]]:
+    for (_, *keys), leaf in flattened({"": value})[0].items():
+        if arrays.is_array(leaf):
+            yield (*path, *keys), arrays.as_numpy(leaf)
+        elif isinstance(leaf, int | float) and not within:
+            yield (*path, *keys), np.array(leaf)
+        elif hasattr(leaf, "__dict__") and not callable(leaf) and id(leaf) not in within:
+            # Such as a key-value cache, whose numbers are settings rather than results.
+            yield from _arrays_within(vars(leaf), (*path, *keys), within | {id(leaf)})
+
+
+def named_arrays(result: Any) -> dict[str, np.ndarray]:
+    """By names like `logits` or `output.1`."""
+    named: dict[str, np.ndarray] = {}
+    for path, array in _arrays_within(result, (), set()):
+        name = ".".join(map(str, path if path and isinstance(path[0], str) else ("output", *path)))
+        while name in named:
+            name += "_"
+        named[name] = array
+    return named

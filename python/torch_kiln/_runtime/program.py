@@ -1,5 +1,6 @@
 """Compiled code with its interface, and a call of it."""
 
+import contextlib
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -68,8 +69,11 @@ def _require_changeable(changed: Array, is_shared: bool, is_argument: bool) -> N
 class Plan:
     """What is the same for all calls with the same shapes."""
 
-    def __init__(self, program: Program, leaves: Sequence[Any], symbols: Symbols, default: Place) -> None:
+    def __init__(
+        self, program: Program, leaves: Sequence[Any], symbols: Symbols, default: Place, state_lock: Any
+    ) -> None:
         """Results go to `default` if the call has no arrays."""
+        self._lock = state_lock if program.interface.state else contextlib.nullcontext()
         self._interface, self._code, self._residents = program.interface, program.code, program.residents
         self._tensors = [index for index, leaf in enumerate(leaves) if arrays.is_array(leaf)]
         self._place = _place_of_results(program, [leaves[index] for index in self._tensors], default)
@@ -101,12 +105,17 @@ class Plan:
                 outputs[index] = written[index]
 
     def __call__(self, leaves: Sequence[Any]) -> Any:
-        interface, place = self._interface, self._place
         inputs = [leaves[index] for index in self._tensors]
         outputs = [make and make() for make in self._makers]
         if self._is_plain:
             self._code(inputs, outputs, self._ordinal)
-            return interface.results.fill(outputs)
+        else:
+            with self._lock:
+                self._run(inputs, outputs)
+        return self._interface.results.fill(outputs)
+
+    def _run(self, inputs: list[Any], outputs: list[Array | None]) -> None:
+        interface, place = self._interface, self._place
         if interface.reads_strides and not all(map(arrays.is_laid_out_plainly, inputs)):
             raise ArgumentError(
                 "the model uses as_strided, so its arguments must be contiguous and start their storage; "
@@ -136,4 +145,3 @@ class Plan:
         for position, index in changed:
             if outputs[position] is not inputs[index]:
                 arrays.assign(inputs[index], outputs[position])
-        return interface.results.fill(outputs)

@@ -15,6 +15,7 @@ from . import arrays, container
 from .code import Code
 from .hardware import Target
 from .interface import ConstantParameter, Container, DynamicSize, Interface, Output, Path, TensorParameter
+from .manifest import require_agreement, require_form
 from .nesting import TreeResults, constant_as_json, constant_from_json
 from .program import Program
 from .resident import Resident
@@ -109,8 +110,9 @@ def _program_from_json(
     )
     target = entry["target"] | {"features": tuple(entry["target"]["features"])}
     code = Code(Target(**target), blobs[entry["module"]], blobs[entry["source"]])
-    weights = entry["weights"]
-    code.take_parameters({int(number): _array_from_json(weights[number], blobs) for number in weights})
+    weights = {int(number): _array_from_json(array, blobs) for number, array in entry["weights"].items()}
+    require_agreement(interface, {number: x.dtype.name for number, x in weights.items()}, code.convention)
+    code.take_parameters(weights)
     is_on_gpu = code.target.backend != "cpu"
     return Program(interface, code, tuple(residents[number] for number in entry["state"] if is_on_gpu))
 
@@ -144,6 +146,7 @@ def _version(distribution: str) -> str | None:
 def load_programs(path: str | os.PathLike[str]) -> tuple[inspect.Signature, list[Program]]:
     try:
         manifest, blobs = container.read(path)
+        require_form(manifest)
         signature = inspect.Signature(
             [
                 inspect.Parameter(

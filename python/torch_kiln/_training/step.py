@@ -1,5 +1,6 @@
 """`compile_step`: the loss, its gradients and the optimiser's update as one program."""
 
+import dataclasses
 import functools
 import os
 from collections.abc import Callable, Hashable, Sequence
@@ -9,12 +10,11 @@ from unittest import mock
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from .._backend.targets import toolchain_for
 from .._capture import Model
-from .._compile import compile_training
+from .._capture.gradients import first_tensor, gradients
+from .._compile import CompilingExecutable, options_for
 from .._mapped import own_mapped_memory
 from ..errors import ArgumentError, CaptureError
-from .gradients import first_tensor, gradients
 from .optimizers import Update, form_of
 
 
@@ -65,7 +65,8 @@ def compile_step(
     """
     if max_grad_norm is not None and not (isinstance(max_grad_norm, int | float) and max_grad_norm > 0):
         raise ArgumentError(f"max_grad_norm must be a positive number, not {max_grad_norm!r}")
-    model, toolchain = Model(loss_function), toolchain_for(backend, target)
+    model = Model(loss_function)
+    options = options_for(backend, target, dynamic_shapes=dynamic_shapes, keep_ir=keep_ir)
     form_of(optimizer)
 
     @functools.lru_cache(maxsize=2)
@@ -74,7 +75,7 @@ def compile_step(
         own_mapped_memory(x for x in update.parameters if x.layout == torch.strided)
         whole = Model(_whole_step(model, update, max_grad_norm))
         whole.module = model.module
-        return update, compile_training(whole, toolchain, dynamic_shapes, keep_ir)
+        return update, CompilingExecutable(whole, dataclasses.replace(options, trains=True), None)
 
     @torch.no_grad()
     def step(*args: Any, **kwargs: Any) -> Any:

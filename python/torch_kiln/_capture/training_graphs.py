@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from .._capture import Captured, Model, capture
-from .._capture.arguments import Arguments
 from ..errors import ArgumentError
+from .arguments import Arguments
+from .capture import Captured, capture
 from .gradients import first_tensor, gradients
+from .model import Model
 
 GRAPHS = ("forward", "backward", "joint")
 

@@ -1,0 +1,137 @@
+"""Runs one call compiled and in eager, from the same state, and measures the differences."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import torch
+
+from .._capture import Model
+from .._capture.arguments import Arguments
+from .._capture.python_state import PythonState
+from .._capture.weights import weight_names
+from .._compile import CompilingExecutable
+from .._runtime import arrays
+from .._runtime.interface import spelled
+from .._runtime.nesting import named_arrays
+from ..errors import ArgumentError, ExecutionError
+
+# Whole models stay within these, although their sums are in another order than eager's.
+_RTOL = {
+    **{"float16": 1e-2, "bfloat16": 5e-2, "float32": 1e-4, "float64": 1e-10},
+    **{"complex64": 1e-4, "complex128": 1e-10},
+}
+
+
+@dataclass(frozen=True)
+class Difference:
+    name: str
+    error: float
+    problem: str = ""
+    """Empty within the tolerance."""
+
+
+def _largest(values: np.ndarray, dtype: np.dtype) -> float:
+    """Infinities do not count, nor do the huge numbers of attention masks."""
+    sizes = np.abs(values)
+    return float(sizes.max(initial=0, where=sizes < float(ml_dtypes.finfo(dtype).max) / 2))
+
+
+def _outcome(call: Callable[..., Any], arguments: Arguments, state: dict[str, Any]) -> dict[str, np.ndarray]:
+    """The results of a call, and what it leaves in its arguments and in `state`, which is then restored."""
+    leaves = [x.detach().clone() if isinstance(x, torch.Tensor) else x for x in arguments.leaves]
+    bound, before = arguments.bound(leaves), [tensor.clone() for tensor in state.values()]
+    try:
+        outcome: dict[str, Any] = named_arrays(call(*bound.args, **bound.kwargs))
+        for path, leaf, given in zip(arguments.paths(), leaves, arguments.leaves, strict=True):
+            if isinstance(leaf, torch.Tensor) and not np.array_equal(_bytes_of(leaf), _bytes_of(given)):
+                outcome[f"argument {spelled(path)}"] = leaf
+        return {name: arrays.copied(x) for name, x in (outcome | state).items()}
+    finally:
+        for tensor, old in zip(state.values(), before, strict=True):
+            tensor.copy_(old)
+
+
+def _bytes_of(tensor: torch.Tensor) -> np.ndarray:
+    return arrays.as_bytes(arrays.as_numpy(tensor))
+
+
+def _in_eager(model: Model) -> Callable[..., Any]:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        attributes = PythonState(model.function)
+        try:
+            result = model.function(*args, **kwargs)
+            attributes.trace_updates(torch.Tensor)
+        except Exception as error:
+            raise ArgumentError(f"eager fails on these arguments: {type(error).__name__}: {error}") from error
+        finally:
+            attributes.restore()
+        return result
+
+    return call
+
+
+class Trial:
+    def __init__(self, rtol: float | None, atol: float | None) -> None:
+        self._rtol, self._atol = rtol, atol
+        self._state: dict[str, torch.Tensor] = {}
+        """What the whole model changes, which covers each part of it."""
+
+    def _difference(self, name: str, actual: np.ndarray, expected: np.ndarray) -> Difference:
+        if (actual.dtype, actual.shape) != (expected.dtype, expected.shape):
+            types = (f"{x.dtype.name}{list(x.shape)}" for x in (actual, expected))
+            return Difference(name, np.inf, f"{name} is {' instead of '.join(types)}")
+        is_float = expected.dtype.name in _RTOL
+        rtol = _RTOL.get(expected.dtype.name, 0) if self._rtol is None else self._rtol
+        # A long double holds every int64.
+        wide = np.complex128 if expected.dtype.kind == "c" else np.float64 if is_float else np.longdouble
+        got, wanted = actual.astype(wide), expected.astype(wide)
+        atol = self._atol
+        if atol is None:
+            atol = rtol * _largest(wanted, expected.dtype) if is_float else 0
+        with np.errstate(all="ignore"):
+            is_same = (got == wanted) | (np.isnan(got) & np.isnan(wanted))
+            errors = np.where(is_same, 0, np.nan_to_num(np.abs(got - wanted), nan=np.inf, posinf=np.inf))
+            is_wrong = ~np.isclose(got, wanted, rtol, atol, equal_nan=True)
+        if not is_wrong.any():
+            return Difference(name, float(errors.max(initial=0)))
+        at = np.unravel_index(np.argmax(np.where(is_wrong, errors, -1)), errors.shape)
+        return Difference(
+            name,
+            float(errors.max()),
+            f"{name}: {is_wrong.sum()} of {is_wrong.size} elements are off, by up to {float(errors[at]):.3g} "
+            f"({actual[at]} instead of {expected[at]}, at {list(map(int, at))})",
+        )
+
+    def _note_state(self, model: Model, tensors: Sequence[torch.Tensor]) -> None:
+        names = weight_names(model.module)
+        self._state = self._state or {
+            f"state {names.get(arrays.identity(x), number)}": x.detach() for number, x in enumerate(tensors)
+        }
+
+    def eager_results(self, model: Model, arguments: Arguments) -> dict[str, np.ndarray]:
+        with torch.no_grad():
+            return _outcome(_in_eager(model), arguments, self._state)
+
+    def differences(self, compiled: CompilingExecutable, arguments: Arguments) -> list[Difference]:
+        interface = compiled.interface_for(arguments)
+        if interface.takes_seed:
+            raise ArgumentError(
+                "the model draws random numbers, and a compiled model draws others than eager; "
+                "if they are for dropout, call model.eval()"
+            )
+        self._note_state(compiled.model, interface.state)
+        expected = self.eager_results(compiled.model, arguments)
+        try:
+            with torch.no_grad():
+                actual = _outcome(compiled, arguments, self._state)
+        except ExecutionError as error:
+            return [Difference("", np.inf, f"the call raises, which eager's does not: {error}")]
+        return [
+            self._difference(name, actual[name], expected[name])
+            if name in actual and name in expected
+            else Difference(name, np.inf, f"{name} is {'not ' * (name in expected)}given or changed")
+            for name in expected | actual
+        ]
