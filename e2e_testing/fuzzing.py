@@ -26,6 +26,7 @@ PIPELINES = [
     "kiln-cpu-pipeline=threads=2",
     "kiln-gpu-pipeline=tensor-cores=f16",
 ]
+PASSES = re.findall(r'Pass<"([\w-]+)"', (ROOT / "include/kiln/Passes.td").read_text())
 _MARKER = "// -----"
 _BATCH, _SECONDS, _MEMORY = 50, 60, 4 << 30
 _SIZES = ["1", "2", "3", "4", "?"] * 6 + [
@@ -63,7 +64,7 @@ def _schemas() -> list[tuple[str, list[str], list[str]]]:
 def _lit_tests() -> list[str]:
     texts = [path.read_text() for path in sorted((ROOT / "test").rglob("*.mlir"))]
     parts = [re.sub("//.*", "", part) for text in texts for part in text.split(_MARKER)]
-    functions = [x for part in parts for x in re.split(r"\n(?=func\.func)", part) if "!torch." in x]
+    functions = [x for part in parts for x in re.split(r"\n(?=func\.func)", part) if "func.func" in x]
     return [re.sub(r"^func\.func @\w+", "func.func @forward", x.strip()) for x in functions]
 
 
@@ -86,6 +87,8 @@ def _mutant(draw: random.Random) -> str:
         *[(_TENSOR, True, lambda x: re.sub(r"(?<=[\[,])[\d?]+", lambda _: draw.choice(_SIZES), x, count=1))]
         * 2,
         (_TENSOR, True, lambda _: draw.choice([*_OTHER_TYPES, found(_TENSOR)])),
+        (r"(?<=[<x])\d+(?=x)", True, lambda _: draw.choice(_SIZES)),
+        (r"(?<=x)f32", True, lambda _: draw.choice(["f16", "f64", "i1", "i32", "index", "complex<f32>"])),
         (r"\b(?:f32|f16|si64|si8)\b", True, lambda _: draw.choice(_DTYPES + _ODD_DTYPES)),
         *[(r"(?<=constant\.int )-?\d+", False, lambda _: str(draw.choice(_INTEGERS)))] * 3,
         (r"(?<=constant\.float )\S+", False, lambda _: draw.choice(_FLOATS)),
@@ -206,7 +209,7 @@ def faults(seed: int, count: int) -> Iterator[str]:
     def of_batch(number: int) -> list[str]:
         draw = random.Random(f"{seed} {number}")
         texts = [_mutant(draw) if draw.random() < 0.4 else _RandomOp(draw).text() for _ in range(_BATCH)]
-        return _faults_among(texts, PIPELINES[number % len(PIPELINES)])
+        return _faults_among(texts, draw.choice(PIPELINES if number % 3 else PASSES))
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         for found in pool.map(of_batch, range(count // _BATCH)):

@@ -51,7 +51,7 @@ func.func @main(%given: tensor<{size}xf32>) -> tensor<{size}xf32> {{
 
 def run_on_iree(binary: bytes) -> Callable[..., Any]:
     """A plain IREE module, on the threads that torch-kiln uses."""
-    device = open_device("cpu", thread_count()).hal
+    device = open_device("cpu", threads=thread_count()).hal
     module = iree.runtime.VmModule.copy_buffer(instance(), binary)
     context = iree.runtime.VmContext(instance(), [iree.runtime.create_hal_module(instance(), device), module])
     return iree.runtime.FunctionInvoker(context, device, module.lookup_function("main"))

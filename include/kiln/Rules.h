@@ -181,4 +181,10 @@ protected:
 /// Why no rule can produce one of the used results of `op`, or nothing.
 std::string resultProblem(Operation *op);
 
+/// What a rule has built. `after` is null at the start of a block.
+SmallVector<Operation *> opsBetween(Operation *after, Operation *before);
+
+/// Why one of the results of `ops` cannot exist, or nothing.
+std::string shapeProblem(ArrayRef<Operation *> ops);
+
 } // namespace kiln

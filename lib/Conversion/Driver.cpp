@@ -38,21 +38,14 @@ static std::string describe(Operation *op) {
                        list(op->getResultTypes()));
 }
 
-static SmallVector<Operation *> opsBetween(Operation *after, Operation *before) {
-  auto first = after ? std::next(after->getIterator()) : before->getBlock()->begin();
-  return llvm::to_vector(llvm::make_pointer_range(llvm::make_range(first, before->getIterator())));
-}
-
 /// The first complaint of the verifier about `ops`. It catches the ill-typed
 /// input that a rule's own checks miss.
 static std::string verifierComplaint(ArrayRef<Operation *> ops) {
-  std::string complaint;
+  std::string complaint = shapeProblem(ops);
+  if (!complaint.empty())
+    return complaint;
   uint64_t thread = llvm::get_threadid();
   for (Operation *op : ops) {
-    for (Type type : op->getResultTypes())
-      if (auto tensor = dyn_cast<RankedTensorType>(type))
-        if (std::string problem = shapeProblem(tensor.getShape()); !problem.empty())
-          return problem;
     ScopedDiagnosticHandler capture(op->getContext(), [&](Diagnostic &diagnostic) {
       if (llvm::get_threadid() != thread)
         return failure();

@@ -97,4 +97,23 @@ std::string resultProblem(Operation *op) {
   return "";
 }
 
+SmallVector<Operation *> opsBetween(Operation *after, Operation *before) {
+  auto first = after ? std::next(after->getIterator()) : before->getBlock()->begin();
+  return llvm::to_vector(llvm::make_pointer_range(llvm::make_range(first, before->getIterator())));
+}
+
+std::string shapeProblem(ArrayRef<Operation *> ops) {
+  for (Operation *op : ops)
+    for (Type type : op->getResultTypes()) {
+      auto builtin = dyn_cast<RankedTensorType>(type);
+      auto tensor = dyn_cast<torch::ValueTensorType>(type);
+      if (!builtin && !tensor)
+        continue;
+      if (std::string problem = shapeProblem(builtin ? builtin.getShape() : tensor.getSizes());
+          !problem.empty())
+        return problem;
+    }
+  return "";
+}
+
 } // namespace kiln

@@ -65,6 +65,8 @@ std::string decomposeOp(Operation *op, const Decompositions::Rule &rule) {
   b.startReplacing(op);
   Lowered lowered = rule(b, op);
   lowered.values.resize(op->getNumResults());
+  if (lowered.refusal.empty())
+    lowered.refusal = shapeProblem(opsBetween(before, op));
   for (auto [result, value] : llvm::zip(op->getResults(), lowered.values))
     if (lowered.refusal.empty())
       lowered.refusal = mismatch(result, value);

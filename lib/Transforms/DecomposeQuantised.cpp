@@ -141,7 +141,7 @@ static Lowered asWritten(Builder &b, Operation *op) {
   return isGrouped ? result.view(sizes) : result;
 }
 
-static Lowered scaledSum(Builder &b, Tensor sum, Value scale) {
+static Lowered scaledSum(Builder &b, Tensor sum, TensorOrNumber scale) {
   return sum.to(b.resultDtype()) * scale;
 }
 
@@ -157,7 +157,8 @@ static bool makeSigned(Builder &b, Tensor &levels, Value &zero) {
   return true;
 }
 
-static Lowered integerMatmul(Builder &b, Tensor lhs, Tensor rhs, Value lhsZero, Value rhsZero) {
+static Lowered integerMatmul(Builder &b, Tensor lhs, Tensor rhs, TensorOrNumber lhsZero,
+                             TensorOrNumber rhsZero) {
   if (lhs.rank() < 2 || rhs.rank() < 2)
     return refuse("it needs matrices");
   bool wasUnsigned = makeSigned(b, lhs, lhsZero);
@@ -177,9 +178,10 @@ static Lowered intMm(Builder &b, Tensor lhs, Tensor rhs) {
   return b.instead("kiln.integer_matmul", {lhs, rhs, 0, 0});
 }
 
-static Lowered integerConvolution(Builder &b, Tensor input, Tensor filter, Value inputZero,
-                                  Value filterZero, Value stride, Value padding, Value dilation,
-                                  Value transposed, Value outputPadding, Value groups) {
+static Lowered integerConvolution(Builder &b, Tensor input, Tensor filter, TensorOrNumber inputZero,
+                                  TensorOrNumber filterZero, Value stride, Value padding,
+                                  Value dilation, Value transposed, Value outputPadding,
+                                  Value groups) {
   if (input.rank() == 0 || input.rank() != std::ssize(b.resultType().getSizes()))
     return refuse("its input and its result must have one rank");
   bool wasUnsigned = makeSigned(b, input, inputZero);

@@ -29,6 +29,11 @@ std::string Builder::read(Value value, Tensor &out) {
   return tensorProblem(value);
 }
 
+std::string Builder::read(Value value, TensorOrNumber &out) {
+  out = {value};
+  return isa<torch::IntType, torch::FloatType>(value.getType()) ? "" : tensorProblem(value);
+}
+
 Value Builder::value(const Operand &operand) {
   return std::visit(
       llvm::makeVisitor(

@@ -39,7 +39,7 @@ def test_threads_follow_torch_and_the_affinity(threads, monkeypatch):
     opened, x = [], torch.randn(300, 300)
     monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
     monkeypatch.setattr(hardware, "allowed_cores", lambda: [0, 1, 2])
-    monkeypatch.setattr(code, "open_device", lambda *which: opened.append(which[1]) or open_device(*which))
+    monkeypatch.setattr(code, "open_device", lambda *which: opened.append(which[2]) or open_device(*which))
     for given in (x, x[0, :4]):
         assert_matches(torch_kiln.compile(torch.neg, (given,))(given), -given)
     assert opened == [min(threads, 3), 1]
@@ -47,7 +47,7 @@ def test_threads_follow_torch_and_the_affinity(threads, monkeypatch):
 
 def test_aligned_inputs_are_not_copied():
     tensor = torch.zeros(16)
-    view = open_device("cpu", 1).view(tensor)
+    view = open_device("cpu").view(tensor)
     tensor.fill_(7)
     assert view.map().asarray([16], tensor.numpy().dtype).tolist() == [7] * 16
 

@@ -297,7 +297,8 @@ def test_a_dropped_model_is_freed_with_its_device_in_use(tmp_path, monkeypatch):
     loaded = torch_kiln.load(tmp_path / "model.kiln")
     loaded(torch.tensor([1, 2]))
     program = loaded._main_program()
-    owned = [program.code._sessions[0].context, *(x._held.buffer for x in program.residents)]
+    (session,) = program.code._sessions.values()
+    owned = [session.context, *(x._held.buffer for x in program.residents)]
     released = set()
 
     @contextlib.contextmanager
@@ -307,6 +308,6 @@ def test_a_dropped_model_is_freed_with_its_device_in_use(tmp_path, monkeypatch):
         released.update(n for n, count in enumerate(map(sys.getrefcount, owned)) if count < before[n])
 
     monkeypatch.setattr(Device, "in_use", in_use)
-    del loaded, program
+    del loaded, program, session
     gc.collect()
     assert released == {0, 1, 2, 3}

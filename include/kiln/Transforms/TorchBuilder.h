@@ -84,10 +84,14 @@ private:
   Value value;
 };
 
+/// For an operand whose schema allows anything.
+struct TensorOrNumber : Value {};
+
 class Builder : public RuleBuilder {
 public:
   using RuleBuilder::RuleBuilder;
   std::string read(Value value, Tensor &out);
+  std::string read(Value value, TensorOrNumber &out);
   /// From a tensor or a number, with the precision of the replaced op's result if that is complex.
   std::string read(Value value, Complex &out);
 

@@ -111,13 +111,22 @@ Tensor Builder::insertSlice(const Tensor &source, const Tensor &target, const In
     return target;
   if (llvm::equal(source.shape(), target.shape(), std::mem_fn(&Size::sameAs)))
     return source;
+  auto spans = [&](int64_t dim) {
+    return offsets[dim].is(0) && steps[dim].is(1) && source.size(dim).sameAs(target.size(dim));
+  };
+  // Every position reads the source, so one that may be empty needs an element to be read.
+  Tensor readable = source;
+  for (int64_t dim : llvm::seq(target.rank()))
+    if (checksValues && !spans(dim) && !source.size(dim).isStatic())
+      readable =
+          concat({readable, fill(readable.shape().with(dim, 1), constant(0, source.dtype()))}, dim);
   // IREE gets tensor.insert_slice wrong where it has strides, or where the source is part of the
   // target.
   return generate(target.shape(), target.dtype(), [&](const Indices &at) {
     Indices from = at;
     Scalar isInside = constant(1, getI1Type());
     for (int64_t dim : llvm::seq(target.rank())) {
-      if (offsets[dim].is(0) && steps[dim].is(1) && source.size(dim).sameAs(target.size(dim)))
+      if (spans(dim))
         continue;
       from[dim] = min(max(at[dim] - offsets[dim], 0) / steps[dim], source.size(dim) - 1);
       isInside = isInside & equal(scalar(from[dim] * steps[dim] + offsets[dim]), scalar(at[dim]));
@@ -126,7 +135,7 @@ Tensor Builder::insertSlice(const Tensor &source, const Tensor &target, const In
         from[dim] = max(from[dim], 0);
       }
     }
-    return isInside.select(source.extract(from), target[at]);
+    return isInside.select(readable.extract(from), target[at]);
   });
 }
 

@@ -234,12 +234,12 @@ static void addLogic(LinalgRules &rules) {
   add("aten.logical_or", ToBool, either);
   add("aten.logical_xor", ToBool, differ);
   add("aten.logical_not", ToBool, invert);
-  add({"aten.bitwise_and", "aten.__and__"}, ToResult, both);
-  add({"aten.bitwise_or", "aten.__or__"}, ToResult, either);
-  add({"aten.bitwise_xor", "aten.__xor__"}, ToResult, differ);
-  add("aten.bitwise_not", ToResult, invert);
-  add({"aten.bitwise_left_shift", "aten.__lshift__"}, ToResult, shiftLeft);
-  add({"aten.bitwise_right_shift", "aten.__rshift__"}, ToResult, shiftRight);
+  add({"aten.bitwise_and", "aten.__and__"}, ToIntegral, both);
+  add({"aten.bitwise_or", "aten.__or__"}, ToIntegral, either);
+  add({"aten.bitwise_xor", "aten.__xor__"}, ToIntegral, differ);
+  add("aten.bitwise_not", ToIntegral, invert);
+  add({"aten.bitwise_left_shift", "aten.__lshift__"}, ToIntegral, shiftLeft);
+  add({"aten.bitwise_right_shift", "aten.__rshift__"}, ToIntegral, shiftRight);
 
   add("aten.where", ConditionFirst,
       [](Scalar mask, Scalar x, Scalar y) { return mask.select(x, y); });

@@ -59,7 +59,8 @@ Lowered lowerPointwise(Builder &b, Operation *op, Promotion promotion,
   Type resultType = op->getResult(0).getType();
   bool givesTensor = isa<torch::ValueTensorType>(resultType);
   Type result = givesTensor ? b.resultDtype() : numberDtype(resultType);
-  if (!result || (promotion == Promotion::ToFloat && !torch::isFloat(result)))
+  if (!result || (promotion == Promotion::ToFloat && !torch::isFloat(result)) ||
+      (promotion == Promotion::ToIntegral && torch::isFloat(result)))
     return refuse("the result cannot be {0}", resultType);
   Type common = promotion == Promotion::ToCommon ? commonDtype(values, operands)
                 : promotion == Promotion::ToBool ? b.getI1Type()

@@ -14,6 +14,8 @@ enum class Promotion : uint8_t {
   ToResultDividing,
   /// As ToResult, but the result must be a float.
   ToFloat,
+  /// As ToResult, but the result must not be a float.
+  ToIntegral,
   /// The operands' common dtype, as for comparisons.
   ToCommon,
   ToBool,

@@ -28,19 +28,19 @@ def _kiln_opt() -> str:
 
 
 def _cpu() -> str:
-    open_device("cpu", hardware.thread_count())
+    open_device("cpu", threads=hardware.thread_count())
     return f"{toolchain_for('cpu').target.name}, {len(hardware.allowed_cores())} cores"
 
 
 def _cuda() -> str:
     gpus = ", ".join(f"{gpu.name} (sm_{gpu.capability})" for gpu in hardware.cuda_gpus())
-    open_device("cuda", 0)
+    open_device("cuda")
     return f"{gpus}; compiles for {toolchain_for('cuda').target.name}"
 
 
 def _vulkan() -> str:
     used, *others = hardware.vulkan_gpus()
-    open_device("vulkan", 0)
+    open_device("vulkan")
     unused = f"; not used: {', '.join(gpu.name for gpu in others)}" if others else ""
     return f"{used.name}, with {', '.join(sorted(used.features)) or '32-bit types only'}{unused}"
 

@@ -140,8 +140,8 @@ class Code:
         self._output_sizes = [(n, _itemsize(known.output_types[n][0])) for n in known.outputs]
         self.overwriting = frozenset(known.overwriting)
         self._buffered = [n for n in known.outputs if n not in self.overwriting]
-        self._sessions: dict[tuple[int, int], _Session] = {}
-        """By process and ordinal."""
+        self._sessions: dict[tuple[int, int, int], _Session] = {}
+        """By process, ordinal and number of threads."""
         self._opening = new_lock()
 
     def take_parameters(self, weights: Mapping[int, Array]) -> None:
@@ -155,13 +155,13 @@ class Code:
             index.add_buffer(parameter_name(number), arrays.as_bytes(array))
         return index
 
-    def _open(self, ordinal: int) -> _Session:
+    def _open(self, ordinal: int, threads: int) -> _Session:
         """Gives the weights to the device. The CPU reads them where they are."""
         with self._opening:
-            if (key := (os.getpid(), ordinal)) in self._sessions:
+            if (key := (os.getpid(), ordinal, threads)) in self._sessions:
                 return self._sessions[key]
             require_support(self.target, ordinal)
-            device = open_device(self.target.backend, ordinal)
+            device = open_device(self.target.backend, ordinal, threads)
             weights = self.parameter_index().create_provider(PARAMETER_SCOPE)
             modules = [iree.create_io_parameters_module(instance(), weights)]
             modules += [iree.create_hal_module(instance(), device.hal), self._module]
@@ -181,11 +181,10 @@ class Code:
 
     def __call__(self, inputs: Sequence[Array], outputs: list[Array | None], ordinal: int = 0) -> None:
         """Fills the outputs, which are new and dense, or Resident. One that is None becomes a NumPy array."""
-        if self.target.backend == "cpu":
-            ordinal = 1 if self.convention.is_serial else thread_count()
+        threads = 1 if self.target.backend != "cpu" or self.convention.is_serial else thread_count()
         if (calls := _observed.get()) is not None:
             calls.append((self, list(inputs), list(outputs)))
-        session = self._sessions.get((os.getpid(), ordinal)) or self._open(ordinal)
+        session = self._sessions.get((os.getpid(), ordinal, threads)) or self._open(ordinal, threads)
         try:
             if self._works_in_place(inputs, outputs):
                 self._run_in_place(session, inputs, outputs)

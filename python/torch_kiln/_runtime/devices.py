@@ -161,30 +161,30 @@ def cpu_flags(threads: int) -> list[str]:
 
 
 @functools.cache
-def _open(backend: str, ordinal: int, process: int) -> Device:
+def _open(backend: str, ordinal: int, threads: int, process: int) -> Device:
     """A forked process lacks the threads of its parent's devices."""
     instance()
-    if backend == "cpu" and ordinal == 1:
+    if backend == "cpu" and threads == 1:
         return _Cpu(kept_forever(iree.get_driver("local-sync")).create_default_device())
     if backend == "cpu":
         # A driver reads the flags when it is made.
-        iree.flags.parse_flags(*cpu_flags(ordinal))
+        iree.flags.parse_flags(*cpu_flags(threads))
         return _Cpu(kept_forever(iree._binding.create_hal_driver("local-task")).create_default_device())
     driver = kept_forever(iree.get_driver(backend))
     if backend == "vulkan":
-        gpu, threads = vulkan_gpus()[0], set(os.listdir(_THREADS))
+        gpu, earlier = vulkan_gpus()[0], set(os.listdir(_THREADS))
         device = Device(driver.create_device(gpu.iree_id))
         if gpu.vendor == _LAVAPIPE:
-            _calm_spinning(set(os.listdir(_THREADS)) - threads)
+            _calm_spinning(set(os.listdir(_THREADS)) - earlier)
         return device
     return _Cuda(driver, ordinal)
 
 
-def open_device(backend: str, ordinal: int) -> Device:
-    """For the CPU, `ordinal` is the number of threads. A single one is the caller's own."""
+def open_device(backend: str, ordinal: int = 0, threads: int = 1) -> Device:
+    """`ordinal` picks a GPU, and `threads` is for the CPU, where a single one is the caller's own."""
     try:
         with _OPENING:
-            return _open(backend, ordinal, os.getpid())
+            return _open(backend, ordinal, threads, os.getpid())
     except (RuntimeError, ValueError) as error:
         advice = "; IREE needs libcuda.so, which comes with NVIDIA's driver" if backend == "cuda" else ""
         raise DeviceError(f"cannot open the {backend} device{advice}: {error}") from None

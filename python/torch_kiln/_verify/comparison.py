@@ -102,7 +102,7 @@ class Trial:
             name,
             float(errors.max()),
             f"{name}: {is_wrong.sum()} of {is_wrong.size} elements are off, by up to {float(errors[at]):.3g} "
-            f"({actual[at]} instead of {expected[at]}, at {list(map(int, at))})",
+            f"({actual[at]!s} instead of {expected[at]!s}, at {list(map(int, at))})",
         )
 
     def _note_state(self, model: Model, tensors: Sequence[torch.Tensor]) -> None:
