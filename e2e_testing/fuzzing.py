@@ -43,6 +43,7 @@ _INTEGERS = [0, 1, 2, -1] * 8 + [3, 4, 5, 6, 7, 11, -2, -3, -9, 127, 2**20, 2**3
 _FLOATS = ["0.0", "1.0", "0.5", "-2.5", "1.0e-5", "1.0e300", "0x7FF0000000000000", "0x7FF8000000000000"]
 _DTYPES = ["f32"] * 12 + ["si64"] * 4 + "f16 bf16 f64 si32 si8 ui8 i1 complex<f32>".split()
 _ODD_DTYPES = "unk si4 ui64 si128 f8E4M3FN complex<f16> complex<i1> !torch.qint8".split()
+_ELEMENTS = "f16 f64 f8E5M2 i1 i4 i8 i32 i128 ui8 index complex<f32> vector<2xf32>".split()
 _STRINGS = "none tanh floor trunc sum mean amax prod constant reflect same ortho left ab->b".split()
 _OTHER_TYPES = [
     f"!torch.{x}" for x in "int float none list<int> vtensor tensor<[2],f32> vtensor<*,f32>".split()
@@ -88,7 +89,7 @@ def _mutant(draw: random.Random) -> str:
         * 2,
         (_TENSOR, True, lambda _: draw.choice([*_OTHER_TYPES, found(_TENSOR)])),
         (r"(?<=[<x])\d+(?=x)", True, lambda _: draw.choice(_SIZES)),
-        (r"(?<=x)f32", True, lambda _: draw.choice(["f16", "f64", "i1", "i32", "index", "complex<f32>"])),
+        (r"(?<=x)f32", True, lambda _: draw.choice(_ELEMENTS)),
         (r"\b(?:f32|f16|si64|si8)\b", True, lambda _: draw.choice(_DTYPES + _ODD_DTYPES)),
         *[(r"(?<=constant\.int )-?\d+", False, lambda _: str(draw.choice(_INTEGERS)))] * 3,
         (r"(?<=constant\.float )\S+", False, lambda _: draw.choice(_FLOATS)),

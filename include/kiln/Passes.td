@@ -62,7 +62,7 @@ def TranslateToTosa : Pass<"kiln-translate-to-tosa", "mlir::func::FuncOp"> {
 }
 
 def ChooseTosaTarget : Pass<"kiln-choose-tosa-target", "mlir::ModuleOp"> {
-  let summary = "Attach the smallest TOSA target that has the given parts and fits the module";
+  let summary = "Validate for the smallest TOSA target that has the given parts, and attach it";
   let options = [
     Option<"version", "version", "std::string", "", "1.0 or 1.1.draft">,
     ListOption<"profiles", "profiles", "std::string", "pro_int, pro_fp">,
@@ -70,10 +70,6 @@ def ChooseTosaTarget : Pass<"kiln-choose-tosa-target", "mlir::ModuleOp"> {
     Option<"level", "level", "std::string", "", "8k or none">
   ];
   let dependentDialects = ["mlir::tosa::TosaDialect"];
-}
-
-def DropPlainTosaTarget : Pass<"kiln-drop-plain-tosa-target", "mlir::ModuleOp"> {
-  let summary = "Remove a tosa.target_env without extensions, which newer MLIR cannot parse";
 }
 
 def FuncBackendTypeConversion : Pass<"torch-func-backend-type-conversion", "mlir::ModuleOp"> {

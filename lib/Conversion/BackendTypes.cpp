@@ -91,17 +91,26 @@ struct FinalizingBackendTypeConversion
       if (isCast(op))
         resolve(op);
     });
+    Operation *remaining = nullptr;
+    bool isExplained = false;
     getOperation().walk<WalkOrder::PostOrder, ReverseIterator>([&](Operation *op) {
       if (!isCast(op) && !torch::isTorchOp(op))
         return;
       if (isOpTriviallyDead(op))
         return op->erase();
-      // Casts remain only because of the op or signature at their other end.
-      if (!isCast(op) && !op->hasTrait<OpTrait::ConstantLike>())
-        emitError(op->getLoc()) << "cannot lower " << torch::operatorName(op)
-                                << ": it remains after the conversion";
-      signalPassFailure();
+      remaining = op;
+      // Casts remain only because of what is at their other end.
+      if (isCast(op) || op->hasTrait<OpTrait::ConstantLike>())
+        return;
+      emitError(op->getLoc()) << "cannot lower " << torch::operatorName(op)
+                              << ": it remains after the conversion";
+      isExplained = true;
     });
+    if (remaining && !isExplained)
+      emitError(remaining->getLoc()) << "cannot lower a value of a torch type in a signature, a "
+                                        "branch or another dialect's op";
+    if (remaining)
+      signalPassFailure();
   }
 };
 

@@ -109,8 +109,6 @@ static void buildTosaPipeline(OpPassManager &pm, const TosaOptions &options) {
   pm.addNestedPass<func::FuncOp>(createTranslateToTosa(options.translation()));
   pm.addPass(createChooseTosaTarget({options.version, llvm::to_vector(options.profiles),
                                      llvm::to_vector(options.extensions), options.level}));
-  pm.addPass(tosa::createTosaValidation({.strictOpSpecAlignment = true}));
-  pm.addPass(createDropPlainTosaTarget());
 }
 
 static void addLinalgToRun(OpPassManager &pm) {

@@ -129,8 +129,11 @@ struct GenerateCpuKernels : impl::GenerateCpuKernelsBase<GenerateCpuKernels> {
     }
     iree::Kernels kernels(getOperation(), iree::Device::Cpu);
     kernels.threads = threads;
-    for (auto function : llvm::to_vector(getOperation().getOps<func::FuncOp>()))
+    for (auto function : llvm::to_vector(getOperation().getOps<func::FuncOp>())) {
+      if (failed(requireTensors(function)))
+        return signalPassFailure();
       rewrite(function, kernels, {vectorBits / 32, vectorRegisters, threads});
+    }
   }
 };
 

@@ -163,6 +163,8 @@ struct GenerateScalarKernels : impl::GenerateScalarKernelsBase<GenerateScalarKer
           << entry << " of one block, and a device of cpu, cuda or vulkan";
       return signalPassFailure();
     }
+    if (failed(requireTensors(forward)))
+      return signalPassFailure();
     iree::Kernels kernels(getOperation(), *kind, wideBools ? 32 : 8);
     ImplicitLocOpBuilder b(forward.getLoc(), &getContext());
     Views views(b);

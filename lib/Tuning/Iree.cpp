@@ -124,13 +124,14 @@ Value KernelBody::memory(Value tensor) {
   MemRefLayoutAttrInterface layout;
   if (device != Device::Vulkan)
     layout = StridedLayoutAttr::get(context, ShapedType::kDynamic, 1);
-  auto type =
-      MemRefType::get(count.staticValue(), element.isInteger(1) ? storedBool : element, layout);
+  // A size can fold to a negative number, behind a check that always fails.
+  int64_t length = count.staticValue() < 0 ? ShapedType::kDynamic : count.staticValue();
+  auto type = MemRefType::get(length, element.isInteger(1) ? storedBool : element, layout);
   SmallVector<Value> operands{tensor ? block->getArgument(buffer - buffers.begin())
                                      : block->getArguments().back(),
                               Size(0).materialize(*this)};
-  if (!count.isStatic())
-    operands.push_back(count.dynamicValue());
+  if (ShapedType::isDynamic(length))
+    operands.push_back(count.materialize(*this));
   return memories[buffer] = createOp(*this, "stream.binding.subspan", operands, type)->getResult(0);
 }
 

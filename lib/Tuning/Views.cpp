@@ -273,4 +273,13 @@ std::optional<SmallVector<int64_t>> Views::storedOrder(Value tensor) {
   return found == orders.end() ? std::nullopt : std::optional(found->second);
 }
 
+LogicalResult requireTensors(func::FuncOp function) {
+  WalkResult found = function.walk([](linalg::LinalgOp op) -> WalkResult {
+    if (op.hasPureTensorSemantics())
+      return success();
+    return emitError(op.getLoc(), "cannot compile linalg on memrefs; use tensors");
+  });
+  return failure(found.wasInterrupted());
+}
+
 } // namespace kiln

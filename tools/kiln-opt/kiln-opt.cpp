@@ -1,6 +1,7 @@
 #include "Input.h"
 #include "kiln/Passes.h"
 
+#include "mlir/Dialect/Complex/IR/Complex.h"
 #include "mlir/Dialect/Func/Extensions/InlinerExtension.h"
 #include "mlir/Dialect/Tensor/IR/TensorInferTypeOpInterfaceImpl.h"
 #include "mlir/Dialect/Tosa/IR/TosaOps.h"
@@ -49,10 +50,10 @@ static void giveThreadsLargeStacks() {
 int main(int argc, char **argv) {
   DialectRegistry registry;
   registry
-      .insert<affine::AffineDialect, arith::ArithDialect, cf::ControlFlowDialect, func::FuncDialect,
-              linalg::LinalgDialect, math::MathDialect, memref::MemRefDialect, scf::SCFDialect,
-              tensor::TensorDialect, tosa::TosaDialect, vector::VectorDialect,
-              kiln::torch::TorchDialect, kiln::torch::TorchConversionDialect,
+      .insert<affine::AffineDialect, arith::ArithDialect, cf::ControlFlowDialect,
+              complex::ComplexDialect, func::FuncDialect, linalg::LinalgDialect, math::MathDialect,
+              memref::MemRefDialect, scf::SCFDialect, tensor::TensorDialect, tosa::TosaDialect,
+              vector::VectorDialect, kiln::torch::TorchDialect, kiln::torch::TorchConversionDialect,
               kiln::iree::CodegenDialect, kiln::iree::FlowDialect, kiln::iree::GpuDialect,
               kiln::iree::HalDialect, kiln::iree::StreamDialect, kiln::iree::UtilDialect>();
   func::registerInlinerExtension(registry);

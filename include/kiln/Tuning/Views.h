@@ -85,4 +85,7 @@ private:
   DenseMap<Value, SmallVector<int64_t>> orders;
 };
 
+/// Reports a linalg op that works on buffers, for which no kernel is generated.
+LogicalResult requireTensors(func::FuncOp function);
+
 } // namespace kiln

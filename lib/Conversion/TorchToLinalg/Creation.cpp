@@ -10,6 +10,9 @@ static Lowered full(Builder &b, Shape shape, Scalar element) {
 }
 
 static Lowered arange(Builder &b, Scalar start, Scalar end, Scalar step) {
+  if (!std::isfinite(start.asConstant().value_or(0)) ||
+      !std::isfinite(end.asConstant().value_or(0)))
+    return refuse("'start' and 'end' must be finite");
   // Eager counts in doubles, except for an int64 result.
   if (b.resultDtype().isInteger(64))
     for (Scalar *number : {&start, &end, &step})

@@ -5,7 +5,6 @@
 #include "mlir/Dialect/Tosa/Transforms/Passes.h"
 
 namespace kiln {
-#define GEN_PASS_DEF_DROPPLAINTOSATARGET
 #define GEN_PASS_DEF_CHOOSETOSATARGET
 #include "kiln/Passes.h.inc"
 
@@ -101,7 +100,11 @@ struct ChooseTosaTarget : impl::ChooseTosaTargetBase<ChooseTosaTarget> {
     shrink(version.empty(), [](Target &next) { next.version = SpecificationVersion::V_1_0; });
     shrink(level.empty(), [](Target &next) { next.level = Level::eightK; });
     getOperation()->setAttr("kiln.tosa_target", StringAttr::get(&getContext(), target->describe()));
-    if (fits(*target))
+    bool isValid = fits(*target);
+    // MLIR cannot parse an empty list of extensions.
+    if (target->extensions.empty())
+      getOperation()->removeAttr(tosa::TargetEnvAttr::name);
+    if (isValid)
       return;
     for (const auto &[loc, complaint] : complaints)
       emitRefusal(loc) << "it does not fit the TOSA target: " << complaint;
@@ -109,14 +112,6 @@ struct ChooseTosaTarget : impl::ChooseTosaTargetBase<ChooseTosaTarget> {
   }
 
   llvm::MapVector<Location, std::string> complaints;
-};
-
-struct DropPlainTosaTarget : impl::DropPlainTosaTargetBase<DropPlainTosaTarget> {
-  void runOnOperation() override {
-    auto target = getOperation()->getAttrOfType<tosa::TargetEnvAttr>(tosa::TargetEnvAttr::name);
-    if (target && target.getExtensions().empty())
-      getOperation()->removeAttr(tosa::TargetEnvAttr::name);
-  }
 };
 
 } // namespace

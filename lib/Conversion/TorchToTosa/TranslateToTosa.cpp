@@ -38,6 +38,14 @@ static bool isEmpty(Value value) {
   return type && llvm::is_contained(type.getShape(), 0);
 }
 
+/// Rules build no other types, but the input may have ops of builtin types already.
+static bool isComputable(Type type) {
+  if (type.isSignlessInteger())
+    return llvm::is_contained({1U, 8U, 16U, 32U, 64U}, type.getIntOrFloatBitWidth());
+  return isa<IndexType, Float16Type, BFloat16Type, Float32Type, Float64Type>(type) ||
+         isa<torch::TorchDialect>(type.getDialect());
+}
+
 /// In a TOSA graph each output is a tensor of its own, not an input or another output.
 static void separateResults(Operation *results) {
   OpBuilder b(results);
@@ -78,6 +86,8 @@ struct TranslateToTosa : impl::TranslateToTosaBase<TranslateToTosa> {
     while (auto cast = value.getDefiningOp<tensor::CastOp>())
       value = cast.getSource();
     auto type = dyn_cast<RankedTensorType>(value.getType());
+    if (!isComputable(type ? type.getElementType() : value.getType()))
+      return llvm::formatv("TOSA has nothing for {0}", value.getType());
     if (!type)
       return "";
     // Rules leave these only in the signature, from which an Executable drops them.

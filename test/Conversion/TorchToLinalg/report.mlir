@@ -60,3 +60,32 @@ func.func @carries_text(%flag: !torch.bool, %text: !torch.str) -> !torch.str {
 func.func @takes_a_list(%list: !torch.list<int>) {
   return
 }
+
+// -----
+
+func.func @bits_of_floats(%x: !torch.vtensor<[2],f32>) -> !torch.vtensor<[2],f32> {
+  // expected-error @below {{the result cannot be}}
+  %0 = torch.aten.bitwise_not %x : !torch.vtensor<[2],f32> -> !torch.vtensor<[2],f32>
+  return %0 : !torch.vtensor<[2],f32>
+}
+
+// -----
+
+func.func @no_scale(%x: !torch.vtensor<[2],si32>) -> !torch.vtensor<[2],f32> {
+  %none = torch.constant.none
+  // expected-error @below {{'scale' must be a !torch.vtensor}}
+  %0 = torch.kiln.dequantize %x, %none : !torch.vtensor<[2],si32>, !torch.none -> !torch.vtensor<[2],f32>
+  return %0 : !torch.vtensor<[2],f32>
+}
+
+// -----
+
+// expected-error @below {{cannot lower a value of a torch type in a signature, a branch}}
+func.func @branches(%x: !torch.vtensor<[2],f32>, %y: !torch.vtensor<[2],f32>, %is_x: i1) -> !torch.vtensor<[2],f32> {
+  cf.cond_br %is_x, ^end(%x : !torch.vtensor<[2],f32>), ^other
+^other:
+  cf.assert %is_x, "kept"
+  cf.br ^end(%y : !torch.vtensor<[2],f32>)
+^end(%chosen: !torch.vtensor<[2],f32>):
+  return %chosen : !torch.vtensor<[2],f32>
+}

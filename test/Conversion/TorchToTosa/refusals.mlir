@@ -59,3 +59,12 @@ func.func @f(%x: !torch.vtensor<[0],f32>) -> !torch.vtensor<[0],f32> {
 func.func @f(%x: !torch.int) -> !torch.int {
   return %x : !torch.int
 }
+
+// -----
+
+// expected-error @below {{TOSA has nothing for tensor<4x4xcomplex<f32>>}}
+func.func @builtin_complex(%x: tensor<4x4xcomplex<f32>>) -> tensor<4x4xcomplex<f32>> {
+  %0 = linalg.matmul ins(%x, %x : tensor<4x4xcomplex<f32>>, tensor<4x4xcomplex<f32>>)
+      outs(%x : tensor<4x4xcomplex<f32>>) -> tensor<4x4xcomplex<f32>>
+  return %0 : tensor<4x4xcomplex<f32>>
+}

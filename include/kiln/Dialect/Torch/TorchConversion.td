@@ -8,6 +8,7 @@ def TorchConversion_Dialect : Dialect {
   let name = "torch_c";
   let summary = "Casts at the edges of partly lowered programs";
   let cppNamespace = "::kiln::torch";
+  let dependentDialects = ["::kiln::torch::TorchDialect"];
 }
 
 class TorchConversion_Cast<string mnemonic, Type from, Type to>
