@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._higher_order_ops.while_loop import while_loop
 from torch.export import Dim
 
 from e2e_testing.framework import TARGETS, assert_matches
@@ -25,6 +26,9 @@ INDEXING = {
     "take": lambda x, i: x[0].take(i),
     "unused_row": lambda x, i: (x[i] @ x)[0],
     "inside_cond": lambda x, i: torch.cond(x.sum() < 1e9, lambda: x[i], lambda: x[i] + 1),
+    "inside_loop": lambda x, i: while_loop(
+        lambda n, y: n < 2, lambda n, y: (n + 1, y[i].repeat(2, 1)), (i[0] * 0, x)
+    )[1],
     "scatter": lambda x, i: x.scatter(0, i[:, None], x),
     "scatter_number": lambda x, i: x.scatter(1, i[None], 2.0),
     "scatter_add": lambda x, i: x.scatter_add(0, i[:, None], x),
@@ -86,6 +90,26 @@ def test_any_index_into_a_tensor_that_the_data_leaves_empty(name, route):
 
     x, i = torch.rand(4, 4) + 1, torch.tensor([0, 1])
     assert_raises_as_eager(TARGETS[route](model, (x, i), None), model, (x, i), [(-x, i)])
+
+
+def test_vulkan_says_that_it_has_no_empty_tensors():
+    x = torch.ones(4)
+    compiled = TARGETS["vulkan"](lambda x: x[x > 0] * 2, (x,), None)
+    with pytest.raises(ExecutionError, match="leave a tensor empty"):
+        compiled(-x)
+    assert_matches(compiled(x), x * 2)
+
+
+@pytest.mark.parametrize("route", ["cpu", "reference"])
+def test_a_slice_that_the_data_leaves_empty_is_not_read(route):
+    def model(x):
+        rows = x[x[:, 0] > 0]
+        torch._check(len(x) >= rows.size(0))
+        return x.slice_scatter(rows * 2, 0, 0, rows.size(0))
+
+    x = torch.rand(2, 1 << 20) + 1
+    compiled = TARGETS[route](model, (x,), None)
+    assert_matches([compiled(x), compiled(-x)], [model(x), model(-x)])
 
 
 @pytest.mark.parametrize("route", ["cpu", "reference", "vulkan"])

@@ -124,7 +124,7 @@ struct TranslateToTosa : impl::TranslateToTosaBase<TranslateToTosa> {
       rewriter.setInsertionPoint(op);
       if (isa<linalg::MatmulOp, linalg::BatchMatmulOp>(op))
         (void)linalg::generalizeNamedOp(rewriter, cast<linalg::LinalgOp>(op));
-      else if (isa<cf::AssertOp>(op) && !(checkValues && op->getParentOp() == function))
+      else if (isa<cf::AssertOp>(op) && !checkValues)
         op->erase();
     });
     eraseDeadOps(function);
@@ -155,18 +155,11 @@ struct TranslateToTosa : impl::TranslateToTosaBase<TranslateToTosa> {
     }
   }
 
-  /// Rebuilds a check as "this flag is zero", the form that becomes part of the status word.
-  static void keepCheck(Translator &b, cf::AssertOp check) {
-    Value flag =
-        b.natural(b.convert(b.map("logical_not", b.arrayOf(check.getArg())), b.getI32Type()));
-    Value zero = arith::ConstantIntOp::create(b, 0, 32);
-    check.getArgMutable().set(arith::CmpIOp::create(b, arith::CmpIPredicate::eq,
-                                                    tensor::ExtractOp::create(b, flag), zero));
-  }
-
   void translate(func::FuncOp function, bool hasInt64) {
     Block &body = function.front();
     SmallVector<Operation *> ops(llvm::make_pointer_range(body));
+    SmallVector<cf::AssertOp> checks;
+    function.walk([&](cf::AssertOp check) { checks.push_back(check); });
     Translator b(&getContext(), hasInt64);
     b.setInsertionPointToStart(&body);
     for (Value argument : body.getArguments())
@@ -176,8 +169,6 @@ struct TranslateToTosa : impl::TranslateToTosaBase<TranslateToTosa> {
       if (isa<torch::ToBuiltinTensorOp>(op)) {
         b.setInsertionPointAfter(op);
         enter(b, op->getResult(0));
-      } else if (auto check = dyn_cast<cf::AssertOp>(op)) {
-        keepCheck(b, check);
       } else if (isa<func::ReturnOp>(op) ||
                  isa_and_nonnull<torch::TorchConversionDialect>(op->getDialect())) {
         leave(b, op);
@@ -188,6 +179,8 @@ struct TranslateToTosa : impl::TranslateToTosaBase<TranslateToTosa> {
       if (!b.refusal.empty())
         return refuse((b.refused ? b.refused : op)->getLoc(), b.refusal);
     }
+    for (cf::AssertOp check : checks)
+      check.erase();
     function.setType(
         b.getFunctionType(body.getArgumentTypes(), body.getTerminator()->getOperandTypes()));
     eraseDeadOps(function);

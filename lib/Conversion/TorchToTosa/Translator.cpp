@@ -202,6 +202,15 @@ void Translator::controlFlow(Operation *op) {
     bind(original, translated);
 }
 
+/// Rebuilds a check as "this flag is zero", the form that becomes part of the status word.
+void Translator::check(cf::AssertOp original) {
+  Value flag = natural(convert(map("logical_not", arrayOf(original.getArg())), getI32Type()));
+  Value zero = arith::ConstantIntOp::create(*this, 0, 32);
+  Value holds = arith::CmpIOp::create(*this, arith::CmpIPredicate::eq,
+                                      tensor::ExtractOp::create(*this, flag), zero);
+  cf::AssertOp::create(*this, holds, original.getMsg());
+}
+
 void Translator::translate(Operation *op) {
   bool isDeferred = isa<tensor::EmptyOp, linalg::FillOp>(op) ||
                     op->hasTrait<OpTrait::ConstantLike>() ||
@@ -210,6 +219,8 @@ void Translator::translate(Operation *op) {
   Array array;
   if (isa<scf::IfOp, scf::WhileOp>(op))
     controlFlow(op);
+  else if (auto assertion = dyn_cast<cf::AssertOp>(op))
+    check(assertion);
   else if (auto generic = dyn_cast<linalg::GenericOp>(op))
     array = formula(generic);
   else if (isa_and_nonnull<tosa::TosaDialect>(op->getDialect()) && !isDeferred)

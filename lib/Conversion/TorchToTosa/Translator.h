@@ -63,6 +63,7 @@ private:
   Array integerOp(Operation *op, SmallVector<Array, 3> operands);
   Array floatOp(Operation *op, function_ref<Array(Value)> operand);
   void controlFlow(Operation *op);
+  void check(cf::AssertOp original);
   Shape sizesOf(ArrayRef<OpFoldResult> mixed);
 
   Views views;

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._decomp import get_decompositions
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
 
 from .registry import aten, decomposes, require, widened
@@ -120,6 +121,20 @@ def _also_for_rank_zero(op: Any) -> None:
 
 for _op in (aten.scatter.src, aten.scatter.value, aten.scatter_add.default):
     _also_for_rank_zero(_op)
+
+
+def _without_negative_indices(op: Any) -> None:
+    """PyTorch's decomposition counts them from the end, where eager raises."""
+    borrowed = get_decompositions([op])[op]
+
+    @decomposes(op)
+    def decomposition(x: Tensor, dim: int, index: Tensor, source: Tensor, **options: Any) -> Tensor:
+        require(index >= 0, "index out of range")
+        return borrowed(x, dim, index, source, **options)
+
+
+for _op in (aten.index_add.default, aten.index_copy.default):
+    _without_negative_indices(_op)
 
 
 @decomposes(aten.index_reduce.default)

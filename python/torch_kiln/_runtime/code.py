@@ -168,7 +168,7 @@ class Code:
             try:
                 with device.in_use():
                     context = iree.VmContext(instance(), modules)
-            except (RuntimeError, ValueError) as error:
+            except (RuntimeError, ValueError, IndexError) as error:
                 raise DeviceError(
                     f"the {self.target.backend} device cannot load the model: {error}"
                 ) from None
@@ -196,6 +196,10 @@ class Code:
         except (RuntimeError, ValueError, IndexError) as error:
             if assertion := re.search(r"FAILED_PRECONDITION; (.*?)(; |\n|$)", str(error)):
                 raise failed_check(assertion[1]) from None
+            if "resolved to an empty buffer range" in str(error):
+                raise ExecutionError(
+                    "these values leave a tensor empty, which IREE cannot run on Vulkan"
+                ) from None
             raise ExecutionError(f"IREE failed: {error}") from None
 
     def _works_in_place(self, inputs: Sequence[Array], outputs: list[Array | None]) -> bool:

@@ -66,3 +66,10 @@ def evaluate(formula: int | str, symbols: Mapping[str, int]) -> Any:
         return _value(_parsed(formula), symbols)
     except (ArithmeticError, KeyError, RecursionError, SyntaxError, TypeError, ValueError) as error:
         raise KilnError(f"cannot evaluate the size formula {formula!r}: {error!r}") from None
+
+
+def evaluate_size(formula: int | str, symbols: Mapping[str, int]) -> int:
+    size = evaluate(formula, symbols)
+    if type(size) is not int or size < 0:
+        raise KilnError(f"the size formula {formula!r} gives {size!r}")
+    return size

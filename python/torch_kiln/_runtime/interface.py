@@ -13,7 +13,7 @@ import numpy as np
 
 from ..errors import ArgumentError
 from .arrays import Array, dtype_name, is_array
-from .formulas import evaluate
+from .formulas import evaluate, evaluate_size
 
 Symbols = dict[str, int]
 Path = tuple[Hashable, ...]
@@ -168,6 +168,6 @@ class Interface:
 
     def output_shapes(self, symbols: Symbols) -> list[list[int] | None]:
         return [
-            None if output.shape is None else [evaluate(size, symbols) for size in output.shape]
+            None if output.shape is None else [evaluate_size(size, symbols) for size in output.shape]
             for output in self.outputs
         ]

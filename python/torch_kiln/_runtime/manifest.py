@@ -111,7 +111,8 @@ def require_agreement(interface: Interface, weights: dict[int, str], convention:
         pairs = list(zip(shape, sizes, strict=True)) if shape else []
         if not _fits(output.dtype, element) or any(type(x) is int and 0 <= y != x for x, y in pairs):
             raise ValueError("an output does not fit the code")
-    interface.results.fill([np.zeros(())] * len(interface.outputs))
+    # Only an output of rank 0 can give a number.
+    interface.results.fill([np.zeros(2 if x.shape is None or x.shape else 1) for x in interface.outputs])
     changed = interface.outputs[len(interface.outputs) - len(interface.mutated) :]
     if [inputs[number] for number in interface.mutated] != [output.dtype for output in changed]:
         raise ValueError("a changed input does not fit its output")

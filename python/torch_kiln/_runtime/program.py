@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from ..errors import ArgumentError
+from ..errors import ArgumentError, ExecutionError, KilnError
 from . import arrays
 from .arrays import Array, Place
 from .hardware import Target
@@ -82,6 +82,9 @@ class Plan:
         self._outputs = list(zip(program.interface.output_shapes(symbols), dtypes, strict=True))
         read = [*(leaves[index] for index in self._tensors), *program.interface.state]
         self._has_complex = any(map(arrays.is_complex, [*dtypes, *map(arrays.dtype_name, read)]))
+        for position, index in enumerate(program.interface.mutated, -len(program.interface.mutated)):
+            if self._outputs[position][0] not in (None, list(read[index].shape)):
+                raise KilnError("the model would change the shape of a tensor in place")
         may_reuse = are_large(((x, dtype) for x, dtype in self._outputs if x is not None), self._place)
         self._makers = [
             None
@@ -106,7 +109,10 @@ class Plan:
 
     def __call__(self, leaves: Sequence[Any]) -> Any:
         inputs = [leaves[index] for index in self._tensors]
-        outputs = [make and make() for make in self._makers]
+        try:
+            outputs = [make and make() for make in self._makers]
+        except (MemoryError, RuntimeError, ValueError) as error:
+            raise ExecutionError(f"there is no memory for the results: {error}") from None
         if self._is_plain:
             self._code(inputs, outputs, self._ordinal)
         else:

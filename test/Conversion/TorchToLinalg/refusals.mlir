@@ -41,7 +41,7 @@ func.func @elementwise(%x: !torch.vtensor<[2,3],f32>, %y: !torch.vtensor<[4],f32
   %0 = torch.aten.mul.Tensor %x, %y : !torch.vtensor<[2,3],f32>, !torch.vtensor<[4],f32> -> !torch.vtensor<[2,3],f32>
   // expected-error @below {{the result cannot be}}
   %1 = torch.aten.exp %x : !torch.vtensor<[2,3],f32> -> !torch.vtensor<[2,3],si32>
-  // expected-error @below {{its operands do not fit together}}
+  // expected-error @below {{the result cannot be}}
   %2 = torch.aten.bitwise_and.Tensor %x, %x : !torch.vtensor<[2,3],f32>, !torch.vtensor<[2,3],f32> -> !torch.vtensor<[2,3],f32>
   // expected-error @below {{'approximate' must be}}
   %3 = torch.aten.gelu %x, %str_fast : !torch.vtensor<[2,3],f32>, !torch.str -> !torch.vtensor<[2,3],f32>

@@ -63,10 +63,12 @@ func.func @takes_a_list(%list: !torch.list<int>) {
 
 // -----
 
-func.func @bits_of_floats(%x: !torch.vtensor<[2],f32>) -> !torch.vtensor<[2],f32> {
-  // expected-error @below {{the result cannot be}}
-  %0 = torch.aten.bitwise_not %x : !torch.vtensor<[2],f32> -> !torch.vtensor<[2],f32>
-  return %0 : !torch.vtensor<[2],f32>
+// The verifier catches what a rule's own checks miss.
+func.func @too_many_elements(%x: !torch.vtensor<[?,2],f32>) -> !torch.vtensor<[],f32> {
+  %sizes = torch.prim.ListConstruct : () -> !torch.list<int>
+  // expected-error @below {{its operands do not fit together}}
+  %0 = torch.aten.view %x, %sizes : !torch.vtensor<[?,2],f32>, !torch.list<int> -> !torch.vtensor<[],f32>
+  return %0 : !torch.vtensor<[],f32>
 }
 
 // -----
