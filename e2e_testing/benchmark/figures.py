@@ -98,7 +98,7 @@ def scaling(settings: Settings) -> Iterator[Row]:
 
 
 _LARGE_MODEL = """
-import resource, sys, time, torch, torch_kiln
+import re, sys, time, torch, torch_kiln
 layers, width = map(int, sys.argv[1:])
 torch.set_grad_enabled(False)
 parts = [(torch.nn.Linear(width, width), torch.nn.LayerNorm(width)) for _ in range(layers // 2)]
@@ -107,7 +107,7 @@ start = time.perf_counter()
 result = torch_kiln.compile(model, (x,))(x)
 seconds = time.perf_counter() - start
 torch.testing.assert_close(result, model(x), rtol=1e-3, atol=1e-3)
-print(seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024)
+print(seconds, int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) * 1024)
 """
 
 

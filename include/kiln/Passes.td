@@ -183,6 +183,7 @@ def RuntimeInterface : Pass<"kiln-runtime-interface", "mlir::ModuleOp"> {
   let options = [
     Option<"entry", "entry", "std::string", "\"forward\"", "The function; the others are removed">,
     ListOption<"unsized", "unsized", "unsigned", "Results whose size the caller cannot know, which IREE allocates">,
+    ListOption<"only", "only", "unsigned", "The first result to keep, and how many; by default all">,
     Option<"workspace", "workspace", "bool", "false", "Keep large intermediate tensors in a last buffer that the caller passes">
   ];
   let dependentDialects = !listconcat(linalgDialects, [

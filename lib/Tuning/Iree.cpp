@@ -76,6 +76,17 @@ Value readParameter(ImplicitLocOpBuilder &b, StringRef name, RankedTensorType ty
   return createOp(b, "util.global.load", {}, type, global)->getResult(0);
 }
 
+Value partOf(ImplicitLocOpBuilder &b, Value vector, int64_t start, RankedTensorType type) {
+  Value first = Size(start).materialize(b), count = Size(type.getNumElements()).materialize(b);
+  Value part =
+      createOp(b, "flow.tensor.slice", {vector, first, count}, type.clone(type.getNumElements()),
+               {{"operandSegmentSizes", b.getDenseI32ArrayAttr({1, 0, 1, 1, 0})}})
+          ->getResult(0);
+  return createOp(b, "flow.tensor.reshape", part, type,
+                  {{"operandSegmentSizes", b.getDenseI32ArrayAttr({1, 0, 0})}})
+      ->getResult(0);
+}
+
 KernelBody::KernelBody(Location loc, Block *block, ArrayRef<Buffer> buffers, Device device,
                        Type storedBool)
     : ImplicitLocOpBuilder(loc, block, block->end()), block(block), buffers(buffers),

@@ -113,19 +113,83 @@ static bool isEmpty(Type type) {
   return llvm::is_contained(cast<RankedTensorType>(type).getShape(), 0);
 }
 
+static Value readWeight(ImplicitLocOpBuilder &b, size_t number, Type type) {
+  return iree::readParameter(b, "weight" + std::to_string(number), cast<RankedTensorType>(type));
+}
+
+namespace {
+
+/// Weights of one element type that share a parameter, each with the element where it starts.
+struct Bundle {
+  SmallVector<std::pair<BlockArgument, int64_t>> members;
+  int64_t length = 0;
+};
+
+} // namespace
+
+/// IREE's compile time is quadratic in the number of parameters, so very many are bundled.
+static SmallVector<Bundle> bundlesOf(Block &body) {
+  // The alignment is the most that Vulkan can ask of a binding.
+  constexpr int64_t kMostAlone = 512, kMostMembers = 64, kMostBytes = 64 << 20, kAlignment = 256;
+  auto weights = llvm::filter_to_vector(
+      body.getArguments(), [](BlockArgument x) { return isWeight(x) && !x.use_empty(); });
+  if (weights.size() <= kMostAlone)
+    return {};
+  SmallVector<Bundle> bundles;
+  DenseMap<Type, size_t> open;
+  for (BlockArgument weight : weights) {
+    auto type = cast<RankedTensorType>(weight.getType());
+    Type element = type.getElementType();
+    int64_t bytes = element.isIntOrFloat() ? element.getIntOrFloatBitWidth() / 8 : 0;
+    if (!llvm::isPowerOf2_64(bytes) || !type.hasStaticShape() || isEmpty(type) ||
+        type.getNumElements() * bytes > kMostBytes / 2 || weight.isUsedOutsideOfBlock(&body))
+      continue;
+    auto [place, isNew] = open.try_emplace(element);
+    if (isNew || bundles[place->second].members.size() == kMostMembers ||
+        bundles[place->second].length * bytes > kMostBytes) {
+      place->second = bundles.size();
+      bundles.emplace_back();
+    }
+    Bundle &bundle = bundles[place->second];
+    bundle.members.emplace_back(weight, bundle.length);
+    bundle.length +=
+        static_cast<int64_t>(llvm::alignTo(type.getNumElements() * bytes, kAlignment)) / bytes;
+  }
+  return bundles;
+}
+
 /// Removes the arguments that are unused or weights, and notes in `manifest` what became of each.
 static void convertArguments(func::FuncOp function, llvm::json::Object &manifest) {
   Block &body = function.front();
   auto b = ImplicitLocOpBuilder::atBlockBegin(function.getLoc(), &body);
   llvm::json::Array elements, parameters;
+  auto noteElement = [&](Value input) {
+    elements.push_back(llvm::formatv("{0}", getElementTypeOrSelf(input)).str());
+  };
+  llvm::for_each(body.getArguments(), noteElement);
+
+  llvm::json::Array bundles;
+  for (const Bundle &bundle : bundlesOf(body)) {
+    Type element = getElementTypeOrSelf(bundle.members.front().first);
+    Value whole = readWeight(b, elements.size(), RankedTensorType::get(bundle.length, element));
+    llvm::json::Array members;
+    for (auto [weight, start] : bundle.members) {
+      weight.replaceAllUsesWith(
+          iree::partOf(b, whole, start, cast<RankedTensorType>(weight.getType())));
+      members.push_back(llvm::json::Array{weight.getArgNumber(), start});
+    }
+    bundles.push_back(llvm::json::Array{elements.size(), bundle.length, std::move(members)});
+    parameters.push_back(elements.size());
+    noteElement(whole);
+  }
+  if (!bundles.empty())
+    manifest["bundles"] = std::move(bundles);
+
   BitVector dropped;
   for (BlockArgument argument : body.getArguments()) {
-    elements.push_back(llvm::formatv("{0}", getElementTypeOrSelf(argument)).str());
     if (isWeight(argument) && !argument.use_empty()) {
       parameters.push_back(argument.getArgNumber());
-      argument.replaceAllUsesWith(
-          iree::readParameter(b, "weight" + std::to_string(argument.getArgNumber()),
-                              cast<RankedTensorType>(argument.getType())));
+      argument.replaceAllUsesWith(readWeight(b, argument.getArgNumber(), argument.getType()));
     }
     auto overwrites = [&](Operation *user) { return iree::updatedTensor(user) == argument; };
     if (updatingResult(argument) && llvm::any_of(argument.getUsers(), overwrites) &&
@@ -140,13 +204,13 @@ static void convertArguments(func::FuncOp function, llvm::json::Object &manifest
 }
 
 static void applyConvention(func::FuncOp function, ArrayRef<unsigned> unsized,
-                            bool allowsWorkspace) {
+                            ArrayRef<unsigned> only, bool allowsWorkspace) {
   Block &body = function.front();
   Operation *results = body.getTerminator();
   Builder b(function);
 
   llvm::json::Array types;
-  BitVector emptyResults;
+  BitVector droppedResults;
   SmallVector<bool> hasBuffer;
   llvm::json::Array overwriting;
   for (auto [index, type] : llvm::enumerate(results->getOperandTypes())) {
@@ -157,12 +221,13 @@ static void applyConvention(func::FuncOp function, ArrayRef<unsigned> unsized,
       overwriting.push_back(index);
     types.push_back(llvm::json::Array{llvm::formatv("{0}", tensor.getElementType()).str(),
                                       llvm::json::Array(tensor.getShape())});
-    emptyResults.push_back(isEmpty(type) && !llvm::is_contained(unsized, index));
-    if (!emptyResults.back())
+    bool isLeftOut = only.size() == 2 && (index < only[0] || index - only[0] >= only[1]);
+    droppedResults.push_back(isLeftOut || (isEmpty(type) && !llvm::is_contained(unsized, index)));
+    if (!droppedResults.back())
       hasBuffer.push_back(!llvm::is_contained(unsized, index) && !overwrites);
   }
-  results->eraseOperands(emptyResults);
-  llvm::json::Object manifest{{"outputs", numbersOfKept(emptyResults)},
+  results->eraseOperands(droppedResults);
+  llvm::json::Object manifest{{"outputs", numbersOfKept(droppedResults)},
                               {"output_types", std::move(types)},
                               {"checks", llvm::json::Array(gatherStatus(function))}};
   if (!overwriting.empty())
@@ -217,7 +282,7 @@ struct RuntimeInterface : impl::RuntimeInterfaceBase<RuntimeInterface> {
           << entry << " of one block that takes and returns ranked tensors";
       return signalPassFailure();
     }
-    applyConvention(function, unsized, workspace);
+    applyConvention(function, unsized, only, workspace);
     keepOnly(getOperation(), function);
   }
 };

@@ -40,6 +40,9 @@ enum class Device : uint8_t { Cpu, Cuda, Vulkan };
 /// it at the builder's position.
 Value readParameter(ImplicitLocOpBuilder &b, StringRef name, RankedTensorType type);
 
+/// The elements of a vector from `start` on, as a tensor of `type`. IREE copies nothing for it.
+Value partOf(ImplicitLocOpBuilder &b, Value vector, int64_t start, RankedTensorType type);
+
 /// A call of a kernel. It has no side effects.
 bool isDispatch(Operation *op);
 /// The operand that a dispatch of ours works on in place, or null.

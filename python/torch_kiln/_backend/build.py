@@ -9,7 +9,7 @@ from .._children import meanwhile
 from .._native import LINALG_PIPELINE, run_pipeline
 from .._runtime import arrays
 from .._runtime.arrays import DTYPE_OF_ELEMENT, Array
-from .._runtime.code import Code
+from .._runtime.code import Code, converted
 from .._runtime.interface import Interface
 from .._runtime.program import Program
 from .._stages import announce, ir_folder, kept
@@ -17,9 +17,12 @@ from .._tosa import TosaTarget, tosa_pipeline
 from .iree import compile_module
 from .targets import Toolchain, target_needed, toolchain_for
 
+# IREE's compile time is quadratic in the number of a function's results.
+_PREPARED_AT_ONCE = 256
 
-def _code(lowered: str, entry: str, toolchain: Toolchain, unsized: Sequence[int] = ()) -> Code:
-    options = f"entry={entry}" + (f" unsized={','.join(map(str, unsized))}" if unsized else "")
+
+def _code(lowered: str, entry: str, toolchain: Toolchain, **lists: Sequence[int]) -> Code:
+    options = f"entry={entry}" + "".join(f" {name}={','.join(map(str, x))}" for name, x in lists.items() if x)
     if entry == "forward" and toolchain.target.backend == "cpu":
         options += " workspace"
     source = kept(f"{entry}.mlir", run_pipeline(lowered, f"kiln-runtime-interface{{{options}}}"))
@@ -56,13 +59,31 @@ def prepared_weights(lowered: str, weights: Mapping[int, Array]) -> dict[int, np
     host = toolchain_for("cpu")
     passes = ["func.func(kiln-fuse-elementwise,kiln-expand-math,canonicalize,cse)"]
     kernels = run_pipeline(lowered, *passes, "kiln-generate-scalar-kernels{entry=prepare}", "canonicalize")
-    prepare = _code(kernels, "prepare", host)
-    count = len(prepare.convention.input_elements)
-    results = [
-        arrays.empty(shape, DTYPE_OF_ELEMENT[element]) for element, shape in prepare.convention.output_types
-    ]
-    prepare([weights.get(number) for number in range(count)], results)
-    return dict(enumerate(results, count))
+    prepared: dict[int, np.ndarray] = {}
+    while True:
+        prepare = _code(kernels, "prepare", host, only=(len(prepared), _PREPARED_AT_ONCE))
+        count, types = len(prepare.convention.input_elements), prepare.convention.output_types
+        for element, shape in types[len(prepared) :][:_PREPARED_AT_ONCE]:
+            prepared[count + len(prepared)] = arrays.empty(shape, DTYPE_OF_ELEMENT[element])
+        results = [prepared.get(count + number) for number in range(len(types))]
+        prepare([weights.get(number) for number in range(count)], results)
+        if len(prepared) == len(types):
+            return prepared
+
+
+def _parameters(code: Code, weights: Mapping[int, Array], prepared: dict[int, Array]) -> dict[int, Array]:
+    """Copies, so that a later change to the model cannot reach some weights and miss the prepared ones."""
+    for number, length, members in code.convention.bundles:
+        element = code.convention.input_elements[number]
+        bundle = prepared[number] = arrays.empty((length,), DTYPE_OF_ELEMENT[element])
+        bundle.fill(0)
+        for member, start in members:
+            weight = prepared.pop(member) if member in prepared else arrays.copied(weights[member])
+            values = arrays.as_bytes(arrays.as_numpy(converted(weight, element))).view(bundle.dtype)
+            bundle[start : start + values.size] = values
+    return {
+        n: prepared[n] if n in prepared else arrays.copied(weights[n]) for n in code.convention.parameters
+    }
 
 
 def _finish(
@@ -72,13 +93,9 @@ def _finish(
     announce(f"compiling for {toolchain.target.name}")
     unsized = [number for number, output in enumerate(interface.outputs) if output.shape is None]
     with meanwhile(prepared_weights, lowered, weights) as preparing:
-        code = _code(lowered, "forward", toolchain, unsized)
+        code = _code(lowered, "forward", toolchain, unsized=unsized)
         prepared = preparing.result()
-    # Copies, so that a later change to the model cannot reach some weights and miss the prepared ones.
-    own = {
-        number: arrays.copied(weights[number]) for number in code.convention.parameters if number in weights
-    }
-    code.take_parameters(own | prepared)
+    code.take_parameters(_parameters(code, weights, prepared))
     return Program(interface, code)
 
 

@@ -35,7 +35,7 @@ class Convention:
     """Those that it reads as named parameters."""
     input_elements: list[str]
     outputs: list[int]
-    """Those that it writes: all but the empty ones."""
+    """Those that it writes: all that were asked for, but the empty ones."""
     output_types: list[tuple[str, list[int]]]
     checks: list[str]
     """The message for each value of the status word, from 1."""
@@ -43,6 +43,8 @@ class Convention:
     """Whether no kernel has work for a second thread."""
     overwriting: Sequence[int] = ()
     """The outputs that take no buffer, since they start as the input that they replace."""
+    bundles: Sequence[tuple[int, int, list[tuple[int, int]]]] = ()
+    """The parameters that hold several weights: a number, a length, and each weight's number and start."""
 
 
 Call = tuple["Code", list[Array], list[Array | None]]
