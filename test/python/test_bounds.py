@@ -19,6 +19,8 @@ INDEXING = {
     "embedding": lambda x, i: F.embedding(i, x),
     "embedding_bag": lambda x, i: F.embedding_bag(i[None], x),
     "gather": lambda x, i: x.gather(0, i[:, None]),
+    "gather_expanded": lambda x, i: x.gather(0, i[:, None].expand(2, 4)),
+    "index_expanded": lambda x, i: x[i.expand(3, 2)],
     "index_select": lambda x, i: x.index_select(0, i),
     "index": lambda x, i: x[i],
     "index_of_two": lambda x, i: x[i[:1, None], i],

@@ -1,8 +1,26 @@
 // Ops that read or write at indices given by a tensor. An index out of range is clamped,
 // so that no access leaves its tensor, and fails a cf.assert.
 #include "kiln/Conversion/TorchToLinalg/Builder.h"
+#include "kiln/Tuning/Views.h"
 
 namespace kiln::to_linalg {
+
+/// The smaller tensor that `expanded` broadcasts, if there is one and all sizes are static.
+static std::optional<Tensor> beforeExpanding(Builder &b, const Tensor &expanded) {
+  auto copy = Value(expanded).getDefiningOp<linalg::GenericOp>();
+  if (!isCopy(copy) || copy.hasDynamicShape() || !copy.getIndexingMapsArray().back().isIdentity())
+    return std::nullopt;
+  Value source = copy->getOperand(0);
+  auto type = cast<ShapedType>(source.getType());
+  int64_t dim = expanded.rank() - type.getRank();
+  if (dim < 0 || type.getNumElements() >= product(expanded.shape()).staticValue())
+    return std::nullopt;
+  AffineMap map = copy.getIndexingMapsArray().front();
+  for (auto [size, index] : llvm::zip(type.getShape(), map.getResults()))
+    if (index != b.getAffineDimExpr(dim++) && size != 1)
+      return std::nullopt;
+  return Tensor(b, source, expanded.dtype(), shapeOf(b, source));
+}
 
 namespace {
 
@@ -10,25 +28,37 @@ class CheckedIndex {
 public:
   enum class Negative : uint8_t { IsError, CountsFromEnd };
 
-  CheckedIndex(Builder &b, Tensor indices, Size size, Negative negative)
-      : b(&b), indices(std::move(indices)), size(size), negative(negative) {
+  CheckedIndex(Builder &b, const Tensor &given, Size size, Negative negative)
+      : b(&b), indices(given), size(size), negative(negative), needsClamp(b.checksValues) {
+    if (!b.checksValues)
+      return;
     // No clamping helps in an empty tensor, so this check comes before any kernel runs.
-    if (b.checksValues && !size.isStatic())
-      b.require((b.scalar(size) > 0) | equal(b.scalar(product(this->indices.shape())), 0),
+    if (!size.isStatic())
+      b.require((b.scalar(size) > 0) | equal(b.scalar(product(given.shape())), 0),
                 "index out of range");
+    std::optional<Tensor> few = beforeExpanding(b, given);
     b.requireNone(
-        this->indices,
+        few.value_or(given),
         [&](Scalar index) { return (wrapped(index) < 0) | (wrapped(index) >= b.scalar(size)); },
         "index out of range");
+    // Then each is clamped once, and constant ones when compiling.
+    if (few && size.staticValue() > 0) {
+      indices = b.generate(few->shape(), torch::int64Dtype(b.getContext()),
+                           [&](const Indices &at) { return clamped(wrapped((*few)[at])); });
+      this->negative = Negative::IsError;
+      needsClamp = false;
+    }
   }
 
   /// The index at `at`, within bounds.
   Size operator[](const Indices &at) const {
     Scalar index = wrapped(indices.broadcast(at));
-    return (b->checksValues ? max(min(index, b->scalar(size - 1)), index.like(0)) : index).toSize();
+    return (needsClamp ? clamped(index) : index).toSize();
   }
 
 private:
+  Scalar clamped(Scalar index) const { return max(min(index, b->scalar(size - 1)), index.like(0)); }
+
   Scalar wrapped(Scalar index) const {
     index = index.to(torch::int64Dtype(b->getContext()));
     return negative == Negative::IsError ? index
@@ -39,6 +69,7 @@ private:
   Tensor indices;
   Size size;
   Negative negative;
+  bool needsClamp;
 };
 
 } // namespace
