@@ -75,14 +75,15 @@ def tosa_pipeline(target: TosaTarget, *flags: str) -> str:
     )
 
 
-def _serialize(text: str, path: Path) -> None:
+def _flatbuffer(text: str) -> bytes:
     tool = shutil.which(
         "tosa-translate", path=os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()])
     )
     if tool is None:
         raise KilnError("writing a .tosa file needs Arm's tosa-tools; install torch-kiln's 'tosa' extra")
-    if (done := _children.run([tool, "--serialize", "-", "-o", path], text)).returncode:
+    if (done := _children.run([tool, "--serialize", "-", "-o", "-"], text)).returncode:
         raise KilnError(f"tosa-translate failed:\n{done.stderr.decode(errors='replace')[:2000]}")
+    return done.stdout
 
 
 def save_tosa(module: Any, path: str | os.PathLike[str]) -> None:
@@ -90,14 +91,11 @@ def save_tosa(module: Any, path: str | os.PathLike[str]) -> None:
 
     The text is in generic form, which IREE, tosa-tools and mlir-opt all read.
     """
-    path = Path(path).absolute()
+    path = Path(path)
     if path.suffix not in (".tosa", ".mlir"):
         raise ArgumentError(f"the path must end in .tosa or .mlir: {path}")
     if not hasattr(module, "operation") or TARGET_ATTRIBUTE not in module.operation.attributes:
         raise ArgumentError("save_tosa takes a module that was lowered with output_type='tosa'")
     text = module.operation.get_asm(print_generic_op_form=True)
     with replacing(path) as draft:
-        if path.suffix == ".tosa":
-            _serialize(text, draft)
-        else:
-            draft.write_text(text)
+        draft.write_bytes(_flatbuffer(text) if path.suffix == ".tosa" else text.encode())

@@ -5,7 +5,9 @@ import json
 import os
 import pty
 import re
+import resource
 import shlex
+import signal
 import subprocess
 import sysconfig
 from pathlib import Path
@@ -325,6 +327,34 @@ def test_errors(line, status, message):
     result = kiln(line, status)
     assert message in result.stderr and not result.stdout
     assert Path("kept.kiln").read_text() == Path("junk.mlir").read_text() == "junk"
+
+
+@pytest.mark.parametrize("line", ["compile kiln_models:linear", "ops relu", "ops relu --json"])
+def test_printing_to_a_full_disk(line):
+    with open("/dev/full", "w") as full:
+        done = subprocess.run(
+            [SCRIPTS / "kiln", *line.split()], stdout=full, stderr=subprocess.PIPE, text=True
+        )
+    assert done.returncode == 1
+    assert done.stderr == "Error: cannot write to standard output: No space left on device\n"
+
+
+def test_kiln_opt_replaces_a_file_whole_or_not_at_all():
+    def limit_files():
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGXFSZ])
+        resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))
+
+    old, link = Path("100%.mlir"), Path("link.mlir")
+    old.write_text(HELPER_AND_MAIN)
+    old.chmod(0o600)
+    link.symlink_to(old)
+    command, files = [SCRIPTS / "kiln-opt", "--convert-torch-to-linalg", link, "-o", link], set(os.listdir())
+    done = subprocess.run(command, capture_output=True, text=True, preexec_fn=limit_files)
+    assert (done.returncode, done.stderr) == (1, "error: cannot write link.mlir: File too large\n")
+    assert old.read_text() == HELPER_AND_MAIN and set(os.listdir()) == files
+    subprocess.run(command, check=True)
+    assert "linalg.generic" in old.read_text() and old.stat().st_mode & 0o777 == 0o600
+    assert link.is_symlink() and set(os.listdir()) == files
 
 
 def test_progress_shows_on_a_terminal_and_not_in_a_pipe():

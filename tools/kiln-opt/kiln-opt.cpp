@@ -1,4 +1,5 @@
 #include "Input.h"
+#include "Output.h"
 #include "kiln/Passes.h"
 
 #include "mlir/Dialect/Complex/IR/Complex.h"
@@ -25,16 +26,7 @@ static LogicalResult optimise(StringRef input, StringRef output, DialectRegistry
   LogicalResult outcome = MlirOptMain(collected, std::move(text), registry, config);
   if (failed(outcome) && output != "-")
     return failure();
-  std::error_code problem;
-  llvm::raw_fd_ostream file(output, problem);
-  if (!problem) {
-    (file << result).flush();
-    problem = file.error();
-    file.clear_error();
-  }
-  if (problem)
-    llvm::errs() << "error: cannot write " << output << ": " << problem.message() << "\n";
-  return problem ? failure() : outcome;
+  return failed(kiln::writeOutput(output, result)) ? failure() : outcome;
 }
 
 /// Passes follow chains of ops by recursion, which can be as long as the model.

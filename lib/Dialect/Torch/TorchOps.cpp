@@ -70,7 +70,7 @@ LogicalResult LiteralOp::verify() {
   if (!isa<RankedTensorType>(type) || !type.hasStaticShape() || !number.isIntOrFloat())
     return emitOpError("needs a tensor of numbers, with static sizes");
   uint64_t bytes =
-      llvm::divideCeil(number.getIntOrFloatBitWidth(), 8) * (parts ? 2 : 1) * type.getNumElements();
+      type.getNumElements() * llvm::divideCeil(number.getIntOrFloatBitWidth(), 8) * (parts ? 2 : 1);
   auto resource = dyn_cast<DenseResourceElementsAttr>(getValue());
   if (resource && resource.getRawHandle().getBlob() && resource.getData().size() != bytes)
     return emitOpError() << "needs " << bytes << " bytes, but its resource has "

@@ -106,7 +106,7 @@ def compile_command(model: str, inputs: tuple[str, ...], output: Path | None, **
     with display.progress():
         source = _open(model, inputs, options)
         text = outputs.write(source, output) if output else outputs.ir_text(source.lowered())
-    click.echo(text, nl=False)
+    display.text(text)
 
 
 @main.command("run")

@@ -1,8 +1,9 @@
-"""Tables on standard output, and progress on a terminal."""
+"""Text and tables on standard output, and progress on a terminal."""
 
 import contextlib
 import json
 import logging
+import os
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -10,12 +11,31 @@ from typing import Any
 import click
 
 from .._stages import STAGE_LOG
+from ..errors import FileError
 
 
 def _cell(value: Any) -> str:
     return "yes" if value is True else "no" if value is False else "" if value is None else str(value)
 
 
+@contextlib.contextmanager
+def _printing() -> Iterator[None]:
+    try:
+        yield
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        # Python would try again at exit, and complain.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        raise FileError(f"cannot write to standard output: {error.strerror}") from None
+
+
+@_printing()
+def text(content: str) -> None:
+    click.echo(content, nl=False)
+
+
+@_printing()
 def table(rows: Sequence[Mapping[str, Any]], as_json: bool) -> None:
     if as_json:
         click.echo(json.dumps(rows, indent=2, allow_nan=False))
