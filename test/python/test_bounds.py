@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch._higher_order_ops.while_loop import while_loop
 from torch.export import Dim
 
+import torch_kiln
 from e2e_testing.framework import TARGETS, assert_matches
 from torch_kiln import ExecutionError
 
@@ -92,6 +93,97 @@ def test_any_index_into_a_tensor_that_the_data_leaves_empty(name, route):
 
     x, i = torch.rand(4, 4) + 1, torch.tensor([0, 1])
     assert_raises_as_eager(TARGETS[route](model, (x, i), None), model, (x, i), [(-x, i)])
+
+
+def checked(x, n, condition):
+    torch._check(condition(n))
+    return x * n
+
+
+def first(x, n):
+    """Its size depends on the data."""
+    return x[torch.arange(x.size(0)) < n]
+
+
+# Each takes 6 numbers and a count, and holds for a count of 4.
+SIZED = {
+    "add": lambda x, n: x[:4] + first(x, n * 2 - 4),
+    "add_two": lambda x, n: first(x, n * 2 - 4) * x[torch.arange(x.size(0)) >= x.size(0) - 4],
+    "add_slice": lambda x, n: x[:4] + x[: (n * 2 - 4).item()],
+    "add_strided_slice": lambda x, n: x[:2] + x[-6 : n.abs().clamp(min=3).item() : 2],
+    "element": lambda x, n: first(x, n)[2],
+    "last": lambda x, n: first(x, n)[-1],
+    "select": lambda x, n: x.select(0, n.item()),
+    "max": lambda x, n: first(x, n).max(),
+    "argmax": lambda x, n: first(x, n).argmax(),
+    "view": lambda x, n: first(x, n).view(2, 2),
+    "view_rest": lambda x, n: first(x, n).view(2, -1).sum(1),
+    "view_by_number": lambda x, n: x[:4].view(n.abs().item(), 1),
+    "split": lambda x, n: first(x, n).split([2, 2])[1],
+    "split_by_number": lambda x, n: x.split([n.item(), x.size(0) - 4])[1],
+    "narrow": lambda x, n: x.narrow(0, n.item(), 2),
+    "narrow_length": lambda x, n: x.narrow(0, 2, n.item()),
+    "write": lambda x, n: ((y := x.clone()).narrow(0, n.item(), 2).fill_(1), y)[1],
+    "masked_write": lambda x, n: x.index_put([torch.arange(x.size(0)) < n], x[:4]),
+    "topk": lambda x, n: first(x, n).topk(3)[0],
+    "topk_of_number": lambda x, n: x.topk(n.item())[0],
+    "topk_of_share": lambda x, n: x.topk(torch.sym_int(n.item() * 0.9))[0],
+    "ones": lambda x, n: torch.ones(n.item()).sum() + x,
+    "check": lambda x, n: checked(x, n.item(), lambda n: n < x.size(0)),
+    "check_of_bool": lambda x, n: checked(x, (n > 2).item(), lambda n: n),
+    "check_of_float": lambda x, n: checked(x, (n / 2).item(), lambda n: n < 2.25),
+    "assert": lambda x, n: (torch._assert_async(n > 2), x + 1)[1],
+    "inside_cond": lambda x, n: torch.cond(x.sum() < 1e9, lambda: first(x, n)[2] * 2, lambda: x.sum()),
+}
+
+
+@pytest.mark.parametrize("route", ["cpu", "dynamic", "reference"])
+@pytest.mark.parametrize("name", SIZED)
+def test_sizes_that_depend_on_data(name, route):
+    model, x = SIZED[name], torch.randn(6)
+    good, counts = (x, torch.tensor(4)), [9, 6, 5, 3, 2, 0, -2, -9]
+    shapes = ({0: 2 * Dim("half", min=3) if name == "check" else Dim("n", min=6)}, None)
+    compiled = (
+        TARGETS["cpu"](model, good, shapes) if route == "dynamic" else TARGETS[route](model, good, None)
+    )
+    raised = 0
+    for count in map(torch.tensor, counts):
+        try:
+            expected = model(x, count)
+        except (IndexError, RuntimeError):
+            raised += 1
+            with pytest.raises(ExecutionError):
+                compiled(x, count)
+        else:
+            assert_matches(compiled(x, count), expected)
+    assert raised
+    assert_matches(compiled(*good), model(*good))
+
+
+@pytest.mark.parametrize("compiler", ["compile", "export", "dynamo"])
+def test_a_size_that_the_data_makes_1_does_not_broadcast(compiler):
+    class Model(torch.nn.Module):
+        def forward(self, x, mask):
+            return x + x[mask]
+
+    model, x, mask = Model(), torch.arange(4.0), torch.ones(4, dtype=torch.bool)
+    if compiler == "dynamo":
+        compiled = torch.compile(model, backend="kiln", fullgraph=True, options={"fallback": False})
+    else:
+        compiled = torch_kiln.compile(
+            torch.export.export(model, (x, mask)) if compiler == "export" else model
+        )
+    assert_matches(compiled(x, mask), x * 2)
+    with pytest.raises(ExecutionError):
+        compiled(x, x == 2)
+
+
+def test_a_size_that_a_branch_gives_is_not_assumed():
+    def model(x):
+        return x[:4] + torch.cond(x.sum() > 0, lambda: x[:4] * 2, lambda: x[:3] * 2)
+
+    with pytest.raises(torch_kiln.CaptureError, match="cannot be checked across a branch"):
+        torch_kiln.compile(model, (torch.ones(6),))
 
 
 def test_vulkan_says_that_it_has_no_empty_tensors():

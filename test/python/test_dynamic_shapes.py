@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch import nn
+from torch._higher_order_ops.scan import scan
 from torch.export import Dim
 
 import torch_kiln
@@ -141,3 +142,19 @@ def test_traced_arithmetic_on_a_size():
 
     traced, x = torch.jit.trace(model, torch.ones(3)), torch.randn(5)
     assert_matches(torch_kiln.compile(traced, (torch.ones(3),), dynamic_shapes=(BATCH,))(x), model(x))
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        lambda x: torch.cond(x.sum() > 0, lambda: x * 2, lambda: x + 1),
+        lambda x: torch.while_loop(lambda n, y: n < 2, lambda n, y: (n + 1, y * 2), (x.new_zeros(()), x))[1],
+        lambda x: scan(lambda total, row: (total + row, row * 2), x[0] * 0, x)[1],
+    ],
+    ids=["cond", "while_loop", "scan"],
+)
+def test_control_flow_that_eager_has_run_stays_dynamic(model):
+    x, other = torch.ones(6, 2), torch.ones(9, 2)
+    model(x)
+    compiled = torch_kiln.compile(model, (x,), dynamic_shapes=({0: Dim("n")},), backend="reference")
+    assert_matches(compiled(other), model(other))

@@ -23,6 +23,7 @@ from .._stages import announce
 from ..errors import CaptureError, KilnError
 from . import kept_ops, origins, torchscript
 from .arguments import Arguments
+from .assumptions import check_assumptions
 from .complex_values import complex_decompositions, holds_complex, run_on_parts
 from .dynamic_shapes import FakeInputs, formula
 from .first_trace import FIRST_TRACE, REGISTERED
@@ -34,7 +35,7 @@ from .quantised_weights import is_zero_point, unpack_int4
 from .randomness import RandomSource
 from .results import ResultTemplate
 from .scans import rewrite_scans
-from .settings import tracing_settings
+from .settings import forget_control_flow, tracing_settings
 from .training_mode import training_ops
 from .value_reads import ValueReads
 from .weights import Weight, lift_weights
@@ -66,10 +67,14 @@ def _trace(
         origins.record_origins()
         return function(*tensors)
 
+    mode: Any = inputs[0].fake_mode  # type: ignore[attr-defined]
+    # Otherwise an input's item() would give the last trace's symbol, with all that was assumed of it.
+    mode.epoch += 1
     traced = make_fx(
         with_origins, table, tracing_mode="symbolic", _allow_non_fake_inputs=True, pre_dispatch=pre_dispatch
     )(list(inputs))
     traced.graph.set_codegen(torch.fx.graph.CodeGen())
+    check_assumptions(traced, mode.shape_env)
     return traced
 
 
@@ -311,6 +316,8 @@ def capture(
     arguments.key()
     announce("tracing")
     with _tracing():
+        if dynamic_shapes is not None:
+            forget_control_flow()
         fakes = FakeInputs(arguments, dynamic_shapes, as_given=as_given)
         try:
             return _capture(model, arguments, fakes, kept, with_seed, freezes)

@@ -95,6 +95,9 @@ def _check_added_slices(
 
 FIRST_TRACE: Table = {
     **dict.fromkeys([aten.index_add.default, aten.index_add_.default], _check_added_slices),
+    aten._assert_async.default: lambda holds: aten._assert_async.msg(
+        holds, "an assertion of the model failed"
+    ),
     aten.complex.out: _check_complex,
     aten.aminmax.out: _check_extremes,
     aten.as_strided.default: _as_strided,

@@ -2,11 +2,13 @@
 
 import contextlib
 import logging
+import types
 from collections.abc import Iterator
 
 import torch
 import torch._dynamo.config as dynamo_config
 import torch.fx.experimental._config as shape_config
+from torch._higher_order_ops.scan import scan
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
 
@@ -30,6 +32,14 @@ def without_onednn() -> Iterator[None]:
         yield
     finally:
         torch._C._set_mkldnn_enabled(was_enabled)
+
+
+def forget_control_flow() -> None:
+    """These ops run through Dynamo, which would fix a dynamic size by comparing it with an earlier call's."""
+    for function in (torch.cond, torch.while_loop, scan):
+        for constant in function.__code__.co_consts:
+            if isinstance(constant, types.CodeType):
+                torch._dynamo.reset_code(constant)
 
 
 @contextlib.contextmanager
