@@ -49,6 +49,11 @@ def new_context() -> ir.Context:
     return context
 
 
+def _as_utf8(name: str) -> str:
+    """A file's name may have bytes that are no text."""
+    return name.encode(errors="backslashreplace").decode()
+
+
 class _Types(ContextCache):
     def format_asm_shape(self, shape: torch.Size) -> str:
         # Only a static 1 broadcasts, so a size that the guards prove to be 1 must be written so.
@@ -75,7 +80,7 @@ class _Importer(GraphNodeImporter):
         remaining = iter(inputs)
         for node in graph.nodes:
             if origin := origin_of(node):
-                loc = ir.Location.file(origin.path, origin.line, 0)
+                loc = ir.Location.file(_as_utf8(origin.path), origin.line, 0)
             if node.op == "placeholder":
                 self.bind_node_value(node, next(remaining))
             elif node.op == "call_function":
@@ -238,7 +243,7 @@ def _marks(captured: Captured, count: int, overwrites: bool) -> list[dict[str, i
     """For each of the function's arguments."""
     interface = captured.interface
     marks: list[dict[str, ir.Attribute]] = [{} for _ in range(count - len(captured.weights))]
-    marks += [{WEIGHT_ATTRIBUTE: ir.StringAttr.get(weight.name)} for weight in captured.weights]
+    marks += [{WEIGHT_ATTRIBUTE: ir.StringAttr.get(_as_utf8(weight.name))} for weight in captured.weights]
     word = ir.IntegerType.get_signless(64)
     for mark, weight in zip(marks[count - len(captured.weights) :], captured.weights, strict=True):
         if (lowest := lowest_nibble(weight.tensor)) is not None:

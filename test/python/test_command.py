@@ -199,6 +199,13 @@ def test_names_stay_data():
     assert_matches(torch.from_numpy(np.load("result.npy")), model(X).detach())
 
 
+def test_names_that_are_not_utf8():
+    name, model = os.fsdecode(b"caf\xe9"), torch.nn.Module()
+    model.register_buffer(name, torch.arange(4.0))
+    model.forward = eval(compile("lambda x: x * getattr(model, name)", f"{name}.py", "eval"), locals())
+    assert_matches(torch_kiln.compile(model, (X,))(X), model(X))
+
+
 def test_inputs_and_results_by_name():
     y = X.flip(0) * 3
     np.savez("named.npz", y=y, x=X)
@@ -315,6 +322,7 @@ def test_the_ir_of_every_stage_is_kept_even_if_the_code_is_cached():
         ("compile empty.mlir", 1, "holds no function"),
         ("run junk.kiln", 1, "not a .kiln file"),
         ("run torch:neg junk.npy", 1, "not a .npy or .npz file"),
+        ("run torch:neg unclosed.npy", 1, "cannot read unclosed.npy"),
         ("run torch:neg pickled.npy", 1, "cannot read pickled.npy"),
         ("run kiln_models:linear 2x5xf32", 1, "tracing the model failed"),
     ],
@@ -323,6 +331,7 @@ def test_errors(line, status, message):
     for name in "junk.pt2", "junk.mlir", "junk.kiln", "junk.npy", "kept.kiln":
         Path(name).write_text("junk")
     Path("empty.mlir").touch()
+    Path("unclosed.npy").write_bytes(Path("x.npy").read_bytes().replace(b"4)", b"4("))
     np.save("pickled.npy", np.array([{}]))
     result = kiln(line, status)
     assert message in result.stderr and not result.stdout

@@ -116,6 +116,38 @@ def test_training_mode_is_warned_of(layer, kind, recwarn):
     assert not warnings_of(layer.eval())
 
 
+@pytest.mark.parametrize("kind", [torch.nn.LSTM, torch.nn.GRU, torch.nn.RNN])
+def test_dropout_between_recurrent_layers(kind):
+    """Dropping everything leaves nothing to chance."""
+    model, x = kind(4, 5, 3, dropout=1.0, bidirectional=True, batch_first=True), torch.randn(2, 3, 4)
+    with torch.no_grad():
+        assert_matches(torch_kiln.compile(model, (x,), backend="reference")(x), model(x))
+    with pytest.warns(UserWarning, match="compiled with dropout"):
+        torch_kiln.compile(kind(4, 5, 2, dropout=0.5), (x,), backend="reference")
+
+
+def test_batch_statistics_in_a_decomposed_program_are_warned_of():
+    program = torch.export.export(torch.nn.BatchNorm1d(4), (torch.randn(3, 4),)).run_decompositions()
+    with pytest.warns(UserWarning, match="compiled with batch statistics"):
+        torch_kiln.compile(program, backend="reference")
+
+
+def test_odd_models_and_tensors():
+    model, x = torch.nn.Linear(4, 4).requires_grad_(False), torch.randn(3, 4)
+    compiled = torch_kiln.compile(torch.compile(model, backend="eager"), (x,))
+    for attempt, words in [
+        (lambda: torch_kiln.compile(torch.nn.ReLU), "not the class"),
+        (lambda: torch_kiln.compile(torch.nn.LazyLinear(3)), "lazy parameters"),
+        (lambda: compiled(torch.nested.nested_tensor(list(x))), "a nested tensor"),
+        (lambda: compiled(torch.quantize_per_tensor(x, 0.1, 0, torch.qint8)), "a quantised tensor"),
+        (lambda: compiled(torch._subclasses.FakeTensorMode().from_tensor(x)), "no memory of its own"),
+        (lambda: torch.vmap(compiled)(x[None]), "no memory of its own"),
+    ]:
+        with pytest.raises(ArgumentError, match=words):
+            attempt()
+        assert_matches(compiled(x), model(x))
+
+
 def test_each_check_gives_its_own_message_and_leaves_inputs_unchanged():
     def model(x, i, divisor):
         return x.add_(1)[i] // divisor

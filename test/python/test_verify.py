@@ -94,6 +94,8 @@ def test_an_error_that_only_grows_is_told_from_a_wrong_op():
         (lambda x: x.nan_to_num(), torch.tensor(torch.inf), "instead of inf"),
         (lambda x: x | 1, torch.tensor([2**62]), "by up to 1 "),
         (lambda x: x + 0.5, torch.tensor([torch.finfo().min, 1]), "1 of 2 elements are off, by up to 0.5"),
+        (lambda x: x + 0.5, torch.tensor([-1e9, 1]), "1 of 2 elements are off, by up to 0.5"),
+        (lambda x: x + (x > 0) / 2, torch.tensor([-1e4, 1]), "1 of 2 elements are off, by up to 0.5"),
         (lambda x: x.conj_physical(), torch.tensor([1j]), "by up to 2 "),
         (lambda x: x * 1.25, torch.ones(2, dtype=torch.bfloat16), "by up to 0.25"),
         (lambda x: x.double(), torch.ones(2), "float64[2] instead of float32[2]"),
@@ -103,6 +105,20 @@ def test_an_error_that_only_grows_is_told_from_a_wrong_op():
 def test_kinds_of_difference(wrong, x, words):
     assert words in report(faulty(torch.clone, wrong), x)
     assert torch_kiln.verify(torch.clone, x) == {"output": 0}
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        lambda op, x: x * op(x).sum().item(),
+        lambda op, x: op(x).sum().item(),
+        lambda op, x: op(x.masked_fill(x > 1, -1e9)).sigmoid(),
+    ],
+)
+def test_a_fault_behind_a_number_or_a_mask(model):
+    op, x = faulty(torch.clone, lambda x: x + 0.25), torch.linspace(-2, 2.5, 1000)
+    assert f"diverges is kiln_verify.{op._name}" in report(lambda x: model(op, x), x)
+    assert torch_kiln.verify(lambda x: model(torch.sin, x.clamp(max=0.9)), x)["output"] < 1e-2
 
 
 def test_tolerances():

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch.export import Dim, ExportedProgram
+from torch.nn.parameter import is_lazy
 from torch.utils import _pytree as pytree
 
 from ..errors import ArgumentError
@@ -28,8 +29,12 @@ class Model:
         model = self._exported.module() if self._exported else model
         if not callable(model):
             raise ArgumentError(f"the model must be a module or a function, not a {type(model).__name__}")
+        if isinstance(model, type) and issubclass(model, torch.nn.Module):
+            raise ArgumentError(f"the model must be an instance of {model.__name__}, not the class")
         owner = getattr(model, "__self__", model)
         self.module = owner if isinstance(owner, torch.nn.Module) else None
+        if self.module is not None and any(map(is_lazy, self.module.parameters())):
+            raise ArgumentError("the model has lazy parameters; call it once before compiling it")
         if method != "forward" and not hasattr(model, method):
             raise ArgumentError(f"the model has no method '{method}'")
         # Calling a module, not its forward, runs its hooks.

@@ -30,8 +30,8 @@ class _Training:
     def __init__(self, model: Model, examples: Arguments) -> None:
         self._model, self._examples = model, examples
         module = model.module if model.module is model.function else None
-        self._parameters = dict(module.named_parameters()) if module else {}
-        self._buffers = dict(module.named_buffers()) if module else {}
+        self._parameters = dict(module.named_parameters()) if module is not None else {}
+        self._buffers = dict(module.named_buffers()) if module is not None else {}
         inputs = filter(torch.is_tensor, examples.leaves)
         self.tensors = [*inputs, *self._parameters.values(), *self._buffers.values()]
         self.needs_grad = [x.requires_grad for x in self.tensors]

@@ -5,10 +5,14 @@ import torch
 from .origins import origin_of
 
 aten = torch.ops.aten
+_UPDATING_STATISTICS = (
+    aten._native_batch_norm_legit.default,
+    aten._native_batch_norm_legit_functional.default,
+)
 
 
 def _kind(node: torch.fx.Node) -> str:
-    if node.target is aten._native_batch_norm_legit.default and node.args[5]:
+    if node.target in _UPDATING_STATISTICS and node.args[5]:
         return "batch statistics"
     if node.target is aten.native_dropout.default and node.args[1] and node.args[2] is not False:
         return "dropout"

@@ -19,7 +19,7 @@ class Weight:
 
 
 def weight_names(module: torch.nn.Module | None) -> dict[Hashable, str]:
-    named = [*module.named_parameters(), *module.named_buffers()] if module else []
+    named = [*module.named_parameters(), *module.named_buffers()] if module is not None else []
     return {identity(tensor): name for name, tensor in named if tensor.layout == torch.strided}
 
 

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import tokenize
 import zipfile
 import zlib
 from collections.abc import Sequence
@@ -16,6 +17,15 @@ from .._runtime import arrays
 from ..errors import FileError
 
 _DTYPES = arrays.DTYPE_OF_ELEMENT | {"ui8": "uint8", "c64": "complex64", "c128": "complex128"}
+_DAMAGE = (
+    EOFError,
+    MemoryError,
+    SyntaxError,
+    ValueError,
+    tokenize.TokenError,
+    zipfile.BadZipFile,
+    zlib.error,
+)
 _TYPE = re.compile(rf"((?:[0-9]+x)*)({'|'.join(_DTYPES)})")
 
 
@@ -63,7 +73,7 @@ def _read_file(path: str) -> np.ndarray | dict[str, np.ndarray]:
             return {name: _usable(content[name], path) for name in content.files}
     except OSError as error:
         raise FileError(f"cannot read {path}: {error.strerror or error}") from None
-    except (EOFError, MemoryError, ValueError, zipfile.BadZipFile, zlib.error) as error:
+    except _DAMAGE as error:
         raise FileError(f"cannot read {path}: {error}") from None
 
 

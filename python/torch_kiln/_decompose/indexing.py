@@ -137,6 +137,14 @@ for _op in (aten.index_add.default, aten.index_copy.default):
     _without_negative_indices(_op)
 
 
+@decomposes(aten.index_fill.int_Scalar, aten.index_fill.int_Tensor)
+def _index_fill(x: Tensor, dim: int, index: Tensor, value: Any) -> Tensor:
+    """PyTorch's decomposition goes through index_copy, which takes no negative index."""
+    rows = torch.atleast_1d(x).movedim(dim, 0)
+    filling = value.to(x.dtype) if isinstance(value, Tensor) else x.new_full((), value)
+    return rows.index_put([index.flatten()], filling).movedim(0, dim).reshape(x.shape)
+
+
 @decomposes(aten.index_reduce.default)
 def _index_reduce(x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, **options: bool) -> Tensor:
     along = [-1 if axis == dim % source.dim() else 1 for axis in range(source.dim())]

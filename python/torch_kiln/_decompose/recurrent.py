@@ -61,11 +61,20 @@ def _network(
     bidirectional: bool,
     batch_first: bool,
 ) -> Any:
-    if isinstance(x.size(int(batch_first)), int):
-        return unrolled(x, initial, weights, has_biases, layers, dropout, train, bidirectional, batch_first)
-    x, states = x.transpose(0, 1) if batch_first else x, [initial] if torch.is_tensor(initial) else initial
+    states = [initial] if torch.is_tensor(initial) else initial
     directions, last_states = 1 + bidirectional, []
     each = len(weights) // (layers * directions)
+    if isinstance(x.size(int(batch_first)), int):
+        # One layer at a time, since PyTorch's expansion leaves out the dropout between them.
+        for layer in range(layers):
+            x = torch.dropout(x, dropout, train) if layer else x
+            first, end = layer * directions, (layer + 1) * directions
+            state = initial[first:end] if torch.is_tensor(initial) else [s[first:end] for s in states]
+            own = weights[first * each : end * each]
+            x, *last = unrolled(x, state, own, has_biases, 1, 0.0, train, bidirectional, batch_first)
+            last_states.append(last)
+        return x, *map(torch.cat, zip(*last_states, strict=True))
+    x = x.transpose(0, 1) if batch_first else x
     for layer in range(layers):
         x, halves = torch.dropout(x, dropout, train) if layer else x, []
         for backwards in range(directions):

@@ -62,9 +62,10 @@ def storage_problem(array: Array) -> str:
     """Why the runtime cannot read the array, or nothing."""
     if isinstance(array, np.ndarray):
         return "a masked array; fill it first" if hasattr(array, "mask") else ""
-    if (array.is_cpu or array.is_cuda) and array.layout == _torch().strided and not array.is_nested:
+    kind = "nested" if array.is_nested else "quantised" if array.is_quantized else array.layout
+    if (array.is_cpu or array.is_cuda) and kind == _torch().strided:
         return ""
-    return f"a {array.layout} tensor on {array.device}; only dense tensors on the CPU or CUDA are supported"
+    return f"a {kind} tensor on {array.device}; only dense tensors on the CPU or CUDA are supported"
 
 
 def empty(shape: Sequence[int], dtype: str, place: Place = None) -> Array:

@@ -198,6 +198,10 @@ class Code:
         except (RuntimeError, ValueError, IndexError) as error:
             if assertion := re.search(r"FAILED_PRECONDITION; (.*?)(; |\n|$)", str(error)):
                 raise failed_check(assertion[1]) from None
+            if re.search("dlpack tensor data is missing|Cannot access (data pointer|storage)", str(error)):
+                raise ArgumentError(
+                    "a tensor has no memory of its own to read, like a fake or masked one, or one under vmap"
+                ) from None
             if "resolved to an empty buffer range" in str(error):
                 raise ExecutionError(
                     "these values leave a tensor empty, which IREE cannot run on Vulkan"

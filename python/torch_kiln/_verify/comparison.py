@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 import torch
+from torch.utils import _pytree as pytree
 
 from .._capture import Model
 from .._capture.arguments import Arguments
@@ -23,6 +23,11 @@ _RTOL = {
     **{"float16": 1e-2, "bfloat16": 5e-2, "float32": 1e-4, "float64": 1e-10},
     **{"complex64": 1e-4, "complex128": 1e-10},
 }
+# A Python float may have come from float32. This dtype keeps its value, and tells it from a float64 tensor.
+_NUMBER = np.dtype(np.longdouble)
+_RTOL[_NUMBER.name] = _RTOL["float32"]
+# 10,000 in bfloat16.
+_SMALLEST_MASK = 9984
 
 
 @dataclass(frozen=True)
@@ -33,10 +38,15 @@ class Difference:
     """Empty within the tolerance."""
 
 
-def _largest(values: np.ndarray, dtype: np.dtype) -> float:
-    """Infinities do not count, nor do the huge numbers of attention masks."""
-    sizes = np.abs(values)
-    return float(sizes.max(initial=0, where=sizes < float(ml_dtypes.finfo(dtype).max) / 2))
+def _largest(got: np.ndarray, wanted: np.ndarray) -> float:
+    """Of the expected values. Masks do not count: infinities, and huge numbers that are met exactly."""
+    sizes = np.abs(wanted)
+    is_mask = ~np.isfinite(sizes) | ((sizes >= _SMALLEST_MASK) & (got == wanted))
+    return float(sizes.max(initial=0, where=~is_mask))
+
+
+def _with_marked_floats(result: Any) -> Any:
+    return pytree.tree_map_only(float, lambda x: np.array(x, _NUMBER), result)
 
 
 def _outcome(call: Callable[..., Any], arguments: Arguments, state: dict[str, Any]) -> dict[str, np.ndarray]:
@@ -44,7 +54,7 @@ def _outcome(call: Callable[..., Any], arguments: Arguments, state: dict[str, An
     leaves = [x.detach().clone() if isinstance(x, torch.Tensor) else x for x in arguments.leaves]
     bound, before = arguments.bound(leaves), [tensor.clone() for tensor in state.values()]
     try:
-        outcome: dict[str, Any] = named_arrays(call(*bound.args, **bound.kwargs))
+        outcome: dict[str, Any] = named_arrays(_with_marked_floats(call(*bound.args, **bound.kwargs)))
         for path, leaf, given in zip(arguments.paths(), leaves, arguments.leaves, strict=True):
             if isinstance(leaf, torch.Tensor) and not np.array_equal(_bytes_of(leaf), _bytes_of(given)):
                 outcome[f"argument {spelled(path)}"] = leaf
@@ -90,7 +100,7 @@ class Trial:
         got, wanted = actual.astype(wide), expected.astype(wide)
         atol = self._atol
         if atol is None:
-            atol = rtol * _largest(wanted, expected.dtype) if is_float else 0
+            atol = rtol * _largest(got, wanted) if is_float else 0
         with np.errstate(all="ignore"):
             is_same = (got == wanted) | (np.isnan(got) & np.isnan(wanted))
             errors = np.where(is_same, 0, np.nan_to_num(np.abs(got - wanted), nan=np.inf, posinf=np.inf))

@@ -24,6 +24,9 @@ from .._stages import announce, source_lines
 from ..errors import CaptureError, LoweringError
 from .comparison import Trial
 
+# A tensor stands for the number that is read from it.
+_READS = (torch.ops.aten.item.default, torch.ops.aten._local_scalar_dense.default)
+
 
 def _is_tensor(node: Node) -> bool:
     return isinstance(node.meta.get("val"), torch.Tensor)
@@ -70,7 +73,7 @@ class _Search:
             for node in self._nodes[: self._places[end]]
             if node.op == "call_function"
             and _is_tensor(node)
-            and any(self._places[user] >= self._places[end] for user in node.users)
+            and any(self._places[user] >= self._places[end] or user.target in _READS for user in node.users)
         ]
         return self._problem(self._before(end, live), self._tensors, self._sizes)
 
