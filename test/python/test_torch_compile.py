@@ -26,13 +26,13 @@ def fresh():
 @pytest.fixture
 def compiles(monkeypatch):
     """The programs that have been compiled so far."""
-    made = []
+    made, make = [], parts.CompilingExecutable
 
-    def counted(*args, **kwargs):
-        made.append(torch_kiln.compile(*args, **kwargs))
+    def counted(*args):
+        made.append(make(*args))
         return made[-1]
 
-    monkeypatch.setattr(parts, "compile", counted)
+    monkeypatch.setattr(parts, "CompilingExecutable", counted)
     return made
 
 

@@ -20,8 +20,8 @@ static Value single(Builder &b, int64_t number, Type dtype) {
 // Several multipliers run along the last dimension.
 static Lowered rescale(Builder &b, Tensor input, Tensor multiplier, Tensor shift, int64_t inputZero,
                        int64_t outputZero) {
-  if (input.rank() == 0 || multiplier.rank() != 1 || shift.rank() != 1)
-    return refuse("it needs an input with dimensions, and vectors of multipliers and shifts");
+  if (multiplier.rank() != 1 || shift.rank() != 1 || (input.rank() == 0 && !shift.size(0).is(1)))
+    return refuse("it needs vectors of multipliers and shifts, of size 1 for an input of rank 0");
   return build<tosa::RescaleOp>(
       b, input.shape(), input, multiplier, shift, single(b, inputZero, input.dtype()),
       single(b, outputZero, b.resultDtype()),
