@@ -90,6 +90,7 @@ case(
         torch.arange(0.5, 4.9, 1.5, dtype=torch.int64),
     ),
 )
+case("arange_to_fraction", lambda x: torch.arange(x.size(0) * 1.3, dtype=torch.int64), floats("s"))
 case("arange_empty", lambda: torch.arange(3, 3))
 case("arange_dynamic", lambda x: (torch.arange(x.size(0)) * x, torch.arange(x.size(0), 0, -2)), floats("s"))
 case(

@@ -1,5 +1,6 @@
 """Evenly spaced numbers, and lists of places."""
 
+import math
 from typing import Any
 
 import torch
@@ -8,6 +9,18 @@ from torch._decomp import get_decompositions
 from .registry import aten, decomposes
 
 _OF_PYTORCH = get_decompositions([aten.linspace, aten.logspace, aten.tril_indices, aten.triu_indices])
+
+
+def _arange(*bounds: Any, dtype: torch.dtype | None = None, **_: Any) -> Any:
+    """Counts the elements of an int64 result before it truncates the bounds, as torch does from 2.14."""
+    if dtype != torch.int64 or not any(isinstance(x, float | torch.SymFloat) for x in bounds):
+        return NotImplemented
+    start, end, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
+    return torch.sym_int(start) + torch.arange(math.ceil((end - start) / step)) * torch.sym_int(step)
+
+
+if torch.__version__ >= "2.14":
+    decomposes(aten.arange.default, aten.arange.start, aten.arange.start_step)(_arange)
 
 
 def _is_real_number(x: Any) -> bool:

@@ -74,9 +74,13 @@ def _cholesky_ex(a: Tensor, *, upper: bool = False, check_errors: bool = False) 
     return column_major(lower.tril().mT if upper else lower.tril()), info[..., 0, 0]
 
 
-@decomposes_real(aten.cholesky.default)
 def _cholesky(a: Tensor, upper: bool = False) -> Tensor:
     return _cholesky_ex(a, upper=upper, check_errors=True)[0]
+
+
+# It is gone from torch 2.14.
+if hasattr(aten, "cholesky"):
+    decomposes_real(aten.cholesky.default)(_cholesky)
 
 
 @decomposes_real(aten.cholesky_solve.default)
