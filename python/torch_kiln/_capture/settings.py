@@ -1,6 +1,7 @@
 """PyTorch's global switches, as tracing needs them."""
 
 import contextlib
+import linecache
 import logging
 import types
 from collections.abc import Iterator
@@ -17,6 +18,11 @@ from .._forks import new_lock
 
 # make_fx patches classes for the whole process while it runs.
 _TRACING = new_lock()
+# Each new patch would leave a context variable behind, so these two are reused.
+# Size-oblivious tracing guards on a size being 1 only where the answer depends on it.
+_SIZE_OBLIVIOUS = shape_config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
+# What torch.compile wraps is traced as it was written.
+_THROUGH_DYNAMO = dynamo_config.patch(error_on_nested_fx_trace=False)
 
 
 def _default_device_is_set() -> bool:
@@ -32,6 +38,19 @@ def without_onednn() -> Iterator[None]:
         yield
     finally:
         torch._C._set_mkldnn_enabled(was_enabled)
+
+
+@contextlib.contextmanager
+def _dropping_generated_source() -> Iterator[None]:
+    """torch.fx keeps the text of every graph for the life of the process."""
+    sources = torch.fx.graph_module._loader.eval_cache
+    earlier = set(sources)
+    try:
+        yield
+    finally:
+        for name in set(sources) - earlier:
+            del sources[name]
+            linecache.cache.pop(name, None)
 
 
 def forget_control_flow() -> None:
@@ -50,10 +69,9 @@ def tracing_settings() -> Iterator[None]:
         without_onednn(),
         torch.inference_mode(False),
         torch.no_grad(),
-        # Size-oblivious tracing guards on a size being 1 only where the answer depends on it.
-        shape_config.patch(backed_size_oblivious=True),  # type: ignore[attr-defined]
-        # What torch.compile wraps is traced as it was written.
-        dynamo_config.patch(error_on_nested_fx_trace=False),
+        _SIZE_OBLIVIOUS,
+        _THROUGH_DYNAMO,
+        _dropping_generated_source(),
         contextlib.ExitStack() as restore,
     ):
         if _default_device_is_set():
