@@ -24,6 +24,7 @@ PIPELINE = "torch-backend-to-tosa-backend-pipeline"
 # These mutate, branch or return numbers, so they have no one module for all sizes.
 NOT_PLAIN = ("mutate_", "size_results", "size_compared", "branch_", "cond_", "squeeze_dynamic")
 REFUSED = {
+    "arange_to_fraction": "TOSA computes sizes only from other sizes, not from floats",
     "integer_linear_per_token_float64": "TOSA has no float64",
     "layers_ctc_loss": "a TOSA loop cannot take a size from outside",
     "layers_embedding_max_norm": "lower refuses a model that changes its weights",
