@@ -48,6 +48,21 @@ def _scan(cell: Cell, x: torch.Tensor, state: Tensors, weights: Tensors, has_bia
     return repeat(x.size(0), step, [outputs, *state], fixed)
 
 
+def _looped_layer(
+    cell: Cell, x: torch.Tensor, state: Tensors, weights: Tensors, has_biases: bool, directions: int
+) -> Tensors:
+    """The outputs of a layer's directions side by side, and then their last states."""
+    each, halves, last_states = len(weights) // directions, [], []
+    for backwards in range(directions):
+        own = weights[backwards * each : (backwards + 1) * each]
+        outputs, *last = _scan(
+            cell, x.flip(0) if backwards else x, [s[backwards] for s in state], own, has_biases
+        )
+        halves.append(outputs.flip(0) if backwards else outputs)
+        last_states.append(last)
+    return torch.cat(halves, 2), *map(torch.stack, zip(*last_states, strict=True))
+
+
 def _network(
     unrolled: Callable[..., Any],
     cell: Cell,
@@ -62,31 +77,20 @@ def _network(
     batch_first: bool,
 ) -> Any:
     states = [initial] if torch.is_tensor(initial) else initial
-    directions, last_states = 1 + bidirectional, []
-    each = len(weights) // (layers * directions)
-    if isinstance(x.size(int(batch_first)), int):
-        # One layer at a time, since PyTorch's expansion leaves out the dropout between them.
-        for layer in range(layers):
-            x = torch.dropout(x, dropout, train) if layer else x
-            first, end = layer * directions, (layer + 1) * directions
-            state = initial[first:end] if torch.is_tensor(initial) else [s[first:end] for s in states]
-            own = weights[first * each : end * each]
-            x, *last = unrolled(x, state, own, has_biases, 1, 0.0, train, bidirectional, batch_first)
-            last_states.append(last)
-        return x, *map(torch.cat, zip(*last_states, strict=True))
-    x = x.transpose(0, 1) if batch_first else x
+    is_static, last_states = isinstance(x.size(int(batch_first)), int), []
+    x, directions, each = x.transpose(0, 1) if batch_first else x, 1 + bidirectional, len(weights) // layers
+    # One layer at a time, since PyTorch's expansion leaves out the dropout between them.
     for layer in range(layers):
-        x, halves = torch.dropout(x, dropout, train) if layer else x, []
-        for backwards in range(directions):
-            i = layer * directions + backwards
-            own = weights[i * each : (i + 1) * each]
-            outputs, *last = _scan(
-                cell, x.flip(0) if backwards else x, [s[i] for s in states], own, has_biases
-            )
-            halves.append(outputs.flip(0) if backwards else outputs)
-            last_states.append(last)
-        x = torch.cat(halves, 2)
-    return x.transpose(0, 1) if batch_first else x, *map(torch.stack, zip(*last_states, strict=True))
+        x = torch.dropout(x, dropout, train) if layer else x
+        state = [s[layer * directions : (layer + 1) * directions] for s in states]
+        own = weights[layer * each : (layer + 1) * each]
+        if is_static:
+            given = state[0] if torch.is_tensor(initial) else state
+            x, *last = unrolled(x, given, own, has_biases, 1, 0.0, train, bidirectional, False)
+        else:
+            x, *last = _looped_layer(cell, x, state, own, has_biases, directions)
+        last_states.append(last)
+    return x.transpose(0, 1) if batch_first else x, *map(torch.cat, zip(*last_states, strict=True))
 
 
 _CELLS: dict[Any, Cell] = {
