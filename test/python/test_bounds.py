@@ -57,7 +57,7 @@ DIVIDING = {
 }
 
 
-def assert_raises_as_eager(compiled, model, good, trials):
+def assert_raises_as_eager(compiled, model, good, trials, keeps_index_error=True):
     raised = 0
     for inputs in trials:
         try:
@@ -66,7 +66,8 @@ def assert_raises_as_eager(compiled, model, good, trials):
             raised += 1
             with pytest.raises(ExecutionError) as caught:
                 compiled(*inputs)
-            assert isinstance(caught.value, IndexError) or not isinstance(error, IndexError)
+            if keeps_index_error and isinstance(error, IndexError):
+                assert isinstance(caught.value, IndexError)
         else:
             assert_matches(compiled(*inputs), expected)
         assert_matches(compiled(*good), model(*good))
@@ -146,18 +147,8 @@ def test_sizes_that_depend_on_data(name, route):
     compiled = (
         TARGETS["cpu"](model, good, shapes) if route == "dynamic" else TARGETS[route](model, good, None)
     )
-    raised = 0
-    for count in map(torch.tensor, counts):
-        try:
-            expected = model(x, count)
-        except (IndexError, RuntimeError):
-            raised += 1
-            with pytest.raises(ExecutionError):
-                compiled(x, count)
-        else:
-            assert_matches(compiled(x, count), expected)
-    assert raised
-    assert_matches(compiled(*good), model(*good))
+    trials = [(x, torch.tensor(count)) for count in counts]
+    assert_raises_as_eager(compiled, model, good, trials, keeps_index_error=False)
 
 
 @pytest.mark.parametrize("compiler", ["compile", "export", "dynamo"])
