@@ -1,6 +1,7 @@
 """The kiln command."""
 
 import contextlib
+import importlib.metadata
 import json
 import os
 import pty
@@ -281,7 +282,7 @@ def test_doctor(monkeypatch, tmp_path):
     monkeypatch.delenv("KILN_CACHE_SIZE", raising=False)
     kiln("run torch:neg x.npy")
     rows = {row["name"]: row for row in json.loads(kiln("doctor --json").stdout)}
-    assert rows["torch"]["detail"].partition("+")[0] == torch.__version__.partition("+")[0]
+    assert rows["torch"]["detail"] == importlib.metadata.version("torch")
     assert rows["cpu"]["ok"] and rows["kiln-opt"]["ok"] and {"cuda", "vulkan"} <= set(rows)
     assert re.fullmatch(f"1 entr.* MiB, in {re.escape(str(tmp_path))}/cache", rows["code"]["detail"])
     monkeypatch.setenv("KILN_CACHE_DIR", "x.npy/cache")

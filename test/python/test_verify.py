@@ -94,6 +94,7 @@ def test_an_error_that_only_grows_is_told_from_a_wrong_op():
         (lambda x: x.nan_to_num(), torch.tensor(torch.inf), "instead of inf"),
         (lambda x: x | 1, torch.tensor([2**62]), "by up to 1 "),
         (lambda x: x + 0.5, torch.tensor([torch.finfo().min, 1]), "1 of 2 elements are off, by up to 0.5"),
+        (lambda x: x + 32, torch.tensor([-65504, 1]).half(), "1 of 2 elements are off, by up to 32"),
         (lambda x: x + 0.5, torch.tensor([-1e9, 1]), "1 of 2 elements are off, by up to 0.5"),
         (lambda x: x + (x > 0) / 2, torch.tensor([-1e4, 1]), "1 of 2 elements are off, by up to 0.5"),
         (lambda x: x.conj_physical(), torch.tensor([1j]), "by up to 2 "),

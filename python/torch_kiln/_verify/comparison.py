@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 import torch
 from torch.utils import _pytree as pytree
@@ -38,11 +39,11 @@ class Difference:
     """Empty within the tolerance."""
 
 
-def _largest(got: np.ndarray, wanted: np.ndarray) -> float:
-    """Of the expected values. Masks do not count: infinities, and huge numbers that are met exactly."""
+def _largest(got: np.ndarray, wanted: np.ndarray, dtype: np.dtype) -> float:
+    """Of the expected values. Masks do not count: those near the dtype's end, and huge ones met exactly."""
     sizes = np.abs(wanted)
-    is_mask = ~np.isfinite(sizes) | ((sizes >= _SMALLEST_MASK) & (got == wanted))
-    return float(sizes.max(initial=0, where=~is_mask))
+    is_met = (sizes >= _SMALLEST_MASK) & (got == wanted)
+    return float(sizes.max(initial=0, where=(sizes < float(ml_dtypes.finfo(dtype).max) / 2) & ~is_met))
 
 
 def _with_marked_floats(result: Any) -> Any:
@@ -100,7 +101,7 @@ class Trial:
         got, wanted = actual.astype(wide), expected.astype(wide)
         atol = self._atol
         if atol is None:
-            atol = rtol * _largest(got, wanted) if is_float else 0
+            atol = rtol * _largest(got, wanted, expected.dtype) if is_float else 0
         with np.errstate(all="ignore"):
             is_same = (got == wanted) | (np.isnan(got) & np.isnan(wanted))
             errors = np.where(is_same, 0, np.nan_to_num(np.abs(got - wanted), nan=np.inf, posinf=np.inf))
