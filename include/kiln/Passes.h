@@ -1,7 +1,7 @@
 #pragma once
 
 #include "kiln/Dialect/Torch/Torch.h"
-#include "kiln/Tuning/Iree.h"
+#include "kiln/Iree.h"
 
 namespace kiln {
 

@@ -1,6 +1,6 @@
 #include "kiln/Math.h"
 #include "kiln/Passes.h"
-#include "kiln/Tuning/Views.h"
+#include "kiln/Views.h"
 
 #include <cmath>
 

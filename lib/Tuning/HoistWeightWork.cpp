@@ -1,5 +1,5 @@
 #include "kiln/Passes.h"
-#include "kiln/Tuning/Views.h"
+#include "kiln/Views.h"
 
 namespace kiln {
 #define GEN_PASS_DEF_HOISTWEIGHTWORK

@@ -2,7 +2,7 @@
 // op's result, or null if IREE should compile the op.
 #pragma once
 
-#include "kiln/Tuning/Views.h"
+#include "kiln/Views.h"
 
 namespace kiln {
 

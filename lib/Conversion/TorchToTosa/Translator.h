@@ -3,7 +3,7 @@
 #pragma once
 
 #include "Emitter.h"
-#include "kiln/Tuning/Views.h"
+#include "kiln/Views.h"
 
 namespace kiln::to_tosa {
 

@@ -1,4 +1,4 @@
-#include "kiln/Tuning/Iree.h"
+#include "kiln/Iree.h"
 
 namespace kiln::iree {
 

@@ -1,7 +1,7 @@
 // Sees through reshapes, slices, transposes and broadcasts to the tensor that holds the data.
 #pragma once
 
-#include "kiln/Tuning/Iree.h"
+#include "kiln/Iree.h"
 
 namespace kiln {
 

@@ -1,4 +1,4 @@
-#include "kiln/Tuning/Views.h"
+#include "kiln/Views.h"
 
 namespace kiln {
 
