@@ -62,7 +62,7 @@ def assert_raises_as_eager(compiled, model, good, trials, keeps_index_error=True
     for inputs in trials:
         try:
             expected = model(*inputs)
-        except (IndexError, RuntimeError) as error:
+        except (IndexError, RuntimeError, ZeroDivisionError) as error:
             raised += 1
             with pytest.raises(ExecutionError) as caught:
                 compiled(*inputs)
@@ -129,6 +129,9 @@ SIZED = {
     "topk": lambda x, n: first(x, n).topk(3)[0],
     "topk_of_number": lambda x, n: x.topk(n.item())[0],
     "topk_of_share": lambda x, n: x.topk(torch.sym_int(n.item() * 0.9))[0],
+    "quotient": lambda x, n: x * (6 / n.item()),
+    "quotient_of_floats": lambda x, n: x * (1.5 / (n / 2).item()),
+    "quotient_by_size": lambda x, n: x * (1 / first(x, n).size(0)),
     "ones": lambda x, n: torch.ones(n.item()).sum() + x,
     "check": lambda x, n: checked(x, n.item(), lambda n: n < x.size(0)),
     "check_of_bool": lambda x, n: checked(x, (n > 2).item(), lambda n: n),

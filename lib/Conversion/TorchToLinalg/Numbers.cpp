@@ -62,6 +62,13 @@ template <bool isRemainder> static Lowered divideWhole(Builder &b, Operation *op
   return lowerPointwise(b, op, ToResultDividing, isRemainder ? floorRemainder : floorDivide);
 }
 
+/// Python raises where the quotient of tensors would be infinite.
+static Lowered quotient(Builder &b, Operation *op) {
+  if (Scalar divisor; b.read(op->getOperand(1), divisor).empty() && divisor.isPresent())
+    b.require(divisor.toBool(), "division by zero");
+  return lowerPointwise(b, op, ToFloat, [](Scalar x, Scalar y) { return x / y; });
+}
+
 static Lowered negative(Builder &b, Size number) { return b.scalar(0 - number); }
 
 template <bool isAny> static Lowered anyOrAll(Builder &b, SmallVector<Scalar> flags) {
@@ -99,6 +106,7 @@ void addNumberRules(LinalgRules &rules) {
   rules.add("aten.neg.int", negative);
   rules.addRaw("aten.floordiv.int", divideWhole<false>);
   rules.addRaw("aten.remainder.int", divideWhole<true>);
+  rules.addRaw({"aten.div", "aten.div.float", "aten.div.int"}, quotient);
   rules.add("prim.min.int", smaller);
   rules.add("prim.max.int", larger);
   rules.add("aten.any.bool", anyOrAll<true>);
@@ -118,8 +126,6 @@ void addNumberRules(LinalgRules &rules) {
   add({"aten.sub", "aten.sub.float"}, ToResult, [](Scalar x, Scalar y) { return x - y; });
   add({"aten.mul", "aten.mul.float", "aten.mul.float_int", "aten.mul.int_float"}, ToResult,
       [](Scalar x, Scalar y) { return x * y; });
-  add({"aten.div", "aten.div.float", "aten.div.int"}, ToFloat,
-      [](Scalar x, Scalar y) { return x / y; });
   add({"aten.pow.int_to_int", "aten.pow.float"}, ToResult, power);
   add("aten.neg.float", ToResult, [](Scalar x) { return -x; });
   add({"aten.sqrt.int", "aten.sqrt.float"}, ToFloat,
