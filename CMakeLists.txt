@@ -38,4 +38,15 @@ target_precompile_headers(kiln-opt PRIVATE include/kiln/Upstream.h)
 target_link_libraries(kiln-opt PRIVATE kiln-mlir)
 target_link_options(kiln-opt PRIVATE -static-libstdc++ -static-libgcc -Wl,--gc-sections)
 
+# Even with the precompiled header, each unit spends seconds on MLIR's templates. So the files of a
+# folder share a few, and names that are private to a file must differ from those of its neighbours.
+set_target_properties(kiln-opt PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+foreach(source IN LISTS sources)
+  cmake_path(GET source PARENT_PATH folder)
+  cmake_path(GET folder FILENAME folder)
+  math(EXPR unit "0${files_in_${folder}} / 8")
+  math(EXPR files_in_${folder} "0${files_in_${folder}} + 1")
+  set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${folder}${unit})
+endforeach()
+
 install(TARGETS kiln-opt DESTINATION torch_kiln/bin)

@@ -49,7 +49,7 @@ static Scalar clamped(Scalar x, double limit) { return min(max(x, x.like(-limit)
 // log(2) in two parts. The first times any exponent is exact.
 constexpr double kLn2High = 0x1.62e42feep-1, kLn2Low = 0x1.a39ef35793c76p-33;
 
-static Scalar exp(Scalar x) {
+static Scalar preciseExp(Scalar x) {
   x = clamped(x, 800);
   Scalar n = nearest(x * std::numbers::log2e);
   return scaledExp(x - n * kLn2High - n * kLn2Low, n);
@@ -73,7 +73,7 @@ static Scalar logarithm(Scalar x, function_ref<Scalar(Scalar, Scalar)> combine) 
   return (x < 0).select(x.like(kNaN), equal(x, 0).select(x.like(-kInfinity), result));
 }
 
-static Scalar log(Scalar x) {
+static Scalar preciseLog(Scalar x) {
   return logarithm(x, [](Scalar n, Scalar rest) { return n * kLn2High + (n * kLn2Low + rest); });
 }
 
@@ -86,7 +86,8 @@ static Scalar erf(Scalar x) {
   Scalar a = min(magnitude(x), x.like(6)), square = a * a, sum = a.like(1);
   for (int n = 110; n > 0; --n)
     sum = sum * square * (2.0 / (2 * n + 1)) + 1;
-  return withSignOf(min(a * sum * exp(-square) * (2 * std::numbers::inv_sqrtpi), a.like(1)), x);
+  return withSignOf(min(a * sum * preciseExp(-square) * (2 * std::numbers::inv_sqrtpi), a.like(1)),
+                    x);
 }
 
 static Scalar modulo4(Scalar x) { return x - nearest(x * 0.25) * 4; }
@@ -142,11 +143,11 @@ static Scalar remainder(Scalar x, Scalar y) {
 
 Scalar float64Math(Operation *op, Scalar x, Scalar y, int exponentBits) {
   return TypeSwitch<Operation *, Scalar>(op)
-      .Case([&](math::ExpOp) { return exp(x); })
+      .Case([&](math::ExpOp) { return preciseExp(x); })
       .Case([&](math::Exp2Op) { return exp2(x); })
-      .Case([&](math::LogOp) { return log(x); })
+      .Case([&](math::LogOp) { return preciseLog(x); })
       .Case([&](math::Log2Op) { return log2(x); })
-      .Case([&](math::Log10Op) { return log(x) / x.like(std::numbers::ln10); })
+      .Case([&](math::Log10Op) { return preciseLog(x) / x.like(std::numbers::ln10); })
       .Case([&](math::PowFOp) { return signedPower(x, y, exp2(y * log2(magnitude(x)))); })
       .Case([&](math::ErfOp) { return erf(x); })
       .Case([&](math::SinOp) { return sine(x, 0, exponentBits); })

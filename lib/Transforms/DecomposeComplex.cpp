@@ -101,7 +101,7 @@ static Lowered conjugate(Builder &, Complex z) {
   return Complex{z.real, z.imag.map("aten.neg")}.paired();
 }
 
-static Lowered convert(Builder &b, Complex z) {
+static Lowered convertComplex(Builder &b, Complex z) {
   if (isComplex(b.resultType()))
     return z.paired();
   if (torch::isBool(b.resultDtype()))
@@ -118,7 +118,7 @@ static Lowered addOrSubtract(Builder &, Complex z, Complex w, Value alpha) {
 
 static Lowered multiply(Builder &, Complex z, Complex w) { return (z * w).paired(); }
 
-static Lowered matmul(Builder &b, Complex z, Complex w) {
+static Lowered complexMatmul(Builder &b, Complex z, Complex w) {
   return z.times(w, [&](Tensor lhs, Tensor rhs) { return b.matmul(lhs, rhs); }).paired();
 }
 
@@ -203,11 +203,11 @@ static Decompositions complexDecompositions() {
       "aten.size.int", +[](Builder &, Complex z, Dim dim) -> Lowered { return z.real.size(dim); });
   rules.add("aten.polar", polar);
   rules.add({"aten._conj", "aten.conj_physical"}, conjugate);
-  rules.add({"aten.to.dtype", "aten._to_copy"}, convert);
+  rules.add({"aten.to.dtype", "aten._to_copy"}, convertComplex);
   rules.add({"aten.add.Tensor", "aten.add.Scalar"}, addOrSubtract<std::plus<>>);
   rules.add({"aten.sub.Tensor", "aten.sub.Scalar"}, addOrSubtract<std::minus<>>);
   rules.add({"aten.mul.Tensor", "aten.mul.Scalar"}, multiply);
-  rules.add({"aten.matmul", "aten.mm", "aten.bmm"}, matmul);
+  rules.add({"aten.matmul", "aten.mm", "aten.bmm"}, complexMatmul);
   rules.add("aten.where.self", where);
   rules.add("aten.cat", cat);
   rules.add("aten.prod.dim_int", product<false>);

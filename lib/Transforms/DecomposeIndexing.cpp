@@ -3,8 +3,6 @@
 
 namespace kiln::decompose {
 
-constexpr auto none = std::nullopt;
-
 static Type int64(Builder &b) { return torch::int64Dtype(b.getContext()); }
 
 /// An op whose result has the type of its first operand.

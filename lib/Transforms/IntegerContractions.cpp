@@ -183,7 +183,7 @@ static Tensor multiplyInGroups(Builder &b, Quantised lhs, Quantised rhs, int64_t
   return multiply(b, lhs, rhs).sum({rank - 2}).squeeze({rank - 2});
 }
 
-template <bool takesGroups> static Lowered matmul(Builder &b, Tensor left, Tensor right) {
+template <bool takesGroups> static Lowered integerMatmul(Builder &b, Tensor left, Tensor right) {
   auto lhs = integersOf(b, left), rhs = integersOf(b, right);
   if (!lhs || !rhs || left.rank() < 2 || right.rank() < 2 || !fitsInt32(left.shape().back()) ||
       countAlong(*lhs, left.rank() - 1) != 1)
@@ -241,7 +241,7 @@ struct IntegerContractions : impl::IntegerContractionsBase<IntegerContractions> 
     decomposeAll(getOperation(), decompositions(),
                  [&](Operation *op) { return hidesCoreOp(op) && readsDequantised(op); });
     Decompositions rules;
-    rules.add("aten.matmul", groups ? matmul<true> : matmul<false>);
+    rules.add("aten.matmul", groups ? integerMatmul<true> : integerMatmul<false>);
     rules.add("aten.convolution", convolution);
     decomposeAll(getOperation(), rules, readsDequantised);
   }

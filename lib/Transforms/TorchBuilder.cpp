@@ -2,8 +2,6 @@
 
 namespace kiln::decompose {
 
-constexpr auto none = std::nullopt;
-
 Operand::Operand(const Tensor &tensor) : given(Value(tensor)) {}
 
 static int64_t staticSize(Value size) {

@@ -5,7 +5,7 @@ namespace kiln {
 
 /// What a float costs, in multiply-adds, when one kernel writes it and another reads it.
 constexpr double kTraffic = 24;
-constexpr int64_t kItemsPerThread = 8;
+constexpr int64_t kBandItemsPerThread = 8;
 
 namespace {
 /// The last three of a nest's parallel loops, and the loop over images.
@@ -224,10 +224,10 @@ private:
       return best(true) < pair;
     }
     int64_t together = panelsPerCacheLine(chunk);
-    chunksPerItem =
-        std::clamp<int64_t>(images * bands * chunks / (kItemsPerThread * target.threads * together),
-                            1, chunks) *
-        together;
+    chunksPerItem = std::clamp<int64_t>(images * bands * chunks /
+                                            (kBandItemsPerThread * target.threads * together),
+                                        1, chunks) *
+                    together;
     return pair < static_cast<double>(images) *
                       (static_cast<double>(in.height * in.width) *
                            (static_cast<double>(depth) + 4 + kTraffic) +

@@ -11,9 +11,9 @@ constexpr int64_t kStrip = 16;
 
 namespace {
 
-class Loops : ScalarNest {
+class LoopCode : ScalarNest {
 public:
-  Loops(const KernelContext &context, ScalarNest nest)
+  LoopCode(const KernelContext &context, ScalarNest nest)
       : ScalarNest(std::move(nest)), context(context), written(extents.size(), 0) {}
 
   Value emit() {
@@ -168,7 +168,7 @@ private:
 } // namespace
 
 Value emitLoops(const KernelContext &context, ScalarNest nest) {
-  return Loops(context, std::move(nest)).emit();
+  return LoopCode(context, std::move(nest)).emit();
 }
 
 } // namespace kiln

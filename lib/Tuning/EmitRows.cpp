@@ -3,7 +3,7 @@
 namespace kiln {
 
 /// Each lane sums blocks of this many terms, so that a long sum stays accurate.
-constexpr int64_t kBlock = 256;
+constexpr int64_t kLaneBlock = 256;
 /// A pass waits for the one before it. Going through a group of rows gives the core work meanwhile.
 constexpr int64_t kGroupRows = 16, kGroupElements = 1 << 12;
 
@@ -153,12 +153,12 @@ Value RowCode::reduce(const Rows::Step &step) {
   };
   Size vectors = columns / lanes;
   auto addBlock = [&](const Size &block, const Values &sum) {
-    Size first = block * kBlock;
-    return Values{combine(sum[0], along(first, min(first + kBlock, vectors)))};
+    Size first = block * kLaneBlock;
+    return Values{combine(sum[0], along(first, min(first + kLaneBlock, vectors)))};
   };
-  Value total = vectors.isStatic() && vectors.staticValue() <= kBlock
+  Value total = vectors.isStatic() && vectors.staticValue() <= kLaneBlock
                     ? along(0, vectors)
-                    : repeat(0, ceilDiv(vectors, kBlock), {neutral}, addBlock)[0];
+                    : repeat(0, ceilDiv(vectors, kLaneBlock), {neutral}, addBlock)[0];
   if (!(columns % lanes).is(0)) {
     Place place = tail();
     total = arith::SelectOp::create(b, place.mask, withAnyZero(compute(step, total, place)), total);

@@ -3,7 +3,7 @@
 namespace kiln {
 
 /// A thread computes this many elements along each of two loops of a contraction.
-constexpr int64_t kTile = 4;
+constexpr int64_t kThreadTile = 4;
 /// Enough to keep a large GPU busy.
 constexpr int64_t kBusyThreads = 1 << 16;
 
@@ -31,13 +31,13 @@ private:
   /// For each of two inputs, the longest loop along which the reduction reads the same values.
   void chooseTiles() {
     auto length = [&](int64_t loop) {
-      return extents[loop].isStatic() ? extents[loop].staticValue() : 4 * kTile;
+      return extents[loop].isStatic() ? extents[loop].staticValue() : 4 * kThreadTile;
     };
     for (const Source &source : ArrayRef(sources).drop_back()) {
       std::optional<int64_t> best;
       for (int64_t loop : outer)
         if (source.view && source.view->strides[loop].is(0) && !llvm::is_contained(tiled, loop) &&
-            length(loop) >= (best ? length(*best) : 4 * kTile))
+            length(loop) >= (best ? length(*best) : 4 * kThreadTile))
           best = loop;
       if (best && !inner.empty() && tiled.size() < 2 && op.getNumDpsInputs() > 1)
         tiled.push_back(*best);
@@ -47,7 +47,7 @@ private:
   /// The threads along each parallel loop.
   Shape grid() const {
     return llvm::map_to_vector<4>(outer, [&](int64_t loop) {
-      return llvm::is_contained(tiled, loop) ? ceilDiv(extents[loop], kTile) : extents[loop];
+      return llvm::is_contained(tiled, loop) ? ceilDiv(extents[loop], kThreadTile) : extents[loop];
     });
   }
 
@@ -96,8 +96,8 @@ private:
     for (auto [loop, index, count] : llvm::zip(outer, place, threads)) {
       Size extent = b.import(extents[loop]);
       for (const Shape &point : std::exchange(points, {})) {
-        for (int64_t part : llvm::seq(llvm::is_contained(tiled, loop) ? kTile : 1)) {
-          bool fits = part == 0 || (extent.isStatic() && (extent % kTile).is(0));
+        for (int64_t part : llvm::seq(llvm::is_contained(tiled, loop) ? kThreadTile : 1)) {
+          bool fits = part == 0 || (extent.isStatic() && (extent % kThreadTile).is(0));
           Size own = index + count * part;
           points.emplace_back(point)[loop] = fits ? own : min(own, extent - 1);
         }

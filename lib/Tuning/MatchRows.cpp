@@ -12,9 +12,9 @@ constexpr size_t kMostOperands = 24, kMostSteps = 12;
 
 namespace {
 
-class Matcher {
+class RowMatcher {
 public:
-  Matcher(const KernelContext &context, const Places &available)
+  RowMatcher(const KernelContext &context, const Places &available)
       : context(context), available(available) {}
 
   std::optional<Rows> match(linalg::GenericOp first) {
@@ -143,7 +143,7 @@ private:
 
 std::optional<Rows> matchRows(const KernelContext &context, linalg::GenericOp op,
                               const Places &available) {
-  return op.getNumReductionLoops() > 0 ? Matcher(context, available).match(op) : std::nullopt;
+  return op.getNumReductionLoops() > 0 ? RowMatcher(context, available).match(op) : std::nullopt;
 }
 
 } // namespace kiln

@@ -11,6 +11,8 @@ class Builder;
 class Tensor;
 struct Complex;
 
+constexpr auto none = std::nullopt;
+
 /// A torch value, or a C++ value that becomes a constant.
 struct Operand {
   Operand(Value value) : given(value) {}

@@ -48,8 +48,8 @@ static Lowered item(Builder &b, Operation *op) {
 }
 
 // Arithmetic on sizes stays in Size, which lets reshapes see through it.
-static Lowered sum(Builder &b, Size lhs, Size rhs) { return b.scalar(lhs + rhs); }
-static Lowered difference(Builder &b, Size lhs, Size rhs) { return b.scalar(lhs - rhs); }
+static Lowered plus(Builder &b, Size lhs, Size rhs) { return b.scalar(lhs + rhs); }
+static Lowered minus(Builder &b, Size lhs, Size rhs) { return b.scalar(lhs - rhs); }
 static Lowered times(Builder &b, Size lhs, Size rhs) { return b.scalar(lhs * rhs); }
 static Lowered smaller(Builder &b, Size lhs, Size rhs) { return b.scalar(min(lhs, rhs)); }
 static Lowered larger(Builder &b, Size lhs, Size rhs) { return b.scalar(max(lhs, rhs)); }
@@ -100,8 +100,8 @@ void addNumberRules(LinalgRules &rules) {
   rules.addRaw({"aten.item", "aten._local_scalar_dense", "aten.Int.Tensor", "aten.Float.Tensor",
                 "aten.Bool.Tensor", "aten.IntImplicit", "aten.FloatImplicit"},
                item);
-  rules.add("aten.add.int", sum);
-  rules.add("aten.sub.int", difference);
+  rules.add("aten.add.int", plus);
+  rules.add("aten.sub.int", minus);
   rules.add("aten.mul.int", times);
   rules.add("aten.neg.int", negative);
   rules.addRaw("aten.floordiv.int", divideWhole<false>);

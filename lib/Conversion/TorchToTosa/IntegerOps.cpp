@@ -2,9 +2,7 @@
 
 #include "mlir/Dialect/Tosa/IR/TosaOps.h"
 
-namespace kiln::to_tosa {
-
-using to_linalg::Builder, to_linalg::Indices, to_linalg::Tensor;
+namespace kiln::to_linalg {
 
 template <typename Op> static Tensor build(Builder &b, const Indices &shape, auto... operands) {
   Tensor empty = b.empty(shape, b.resultDtype());
@@ -67,9 +65,9 @@ static Lowered matmul(Builder &b, Tensor lhs, Tensor rhs, int64_t lhsZero, int64
       });
 }
 
-const to_linalg::LinalgRules &integerRules() {
-  static const to_linalg::LinalgRules all = [] {
-    to_linalg::LinalgRules rules;
+const LinalgRules &integerRules() {
+  static const LinalgRules all = [] {
+    LinalgRules rules;
     rules.add("kiln.rescale", rescale);
     rules.add("kiln.table", table);
     rules.add("kiln.shifted_product", shiftedProduct);
@@ -97,4 +95,4 @@ void foldIntoBias(Operation *op) {
   op->replaceAllUsesWith(convolution);
 }
 
-} // namespace kiln::to_tosa
+} // namespace kiln::to_linalg

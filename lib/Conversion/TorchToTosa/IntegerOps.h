@@ -3,11 +3,11 @@
 
 #include "kiln/Conversion/TorchToLinalg/Builder.h"
 
-namespace kiln::to_tosa {
+namespace kiln::to_linalg {
 
-const to_linalg::LinalgRules &integerRules();
+const LinalgRules &integerRules();
 
 /// If `op` adds a constant to each channel of an integer convolution, makes that its bias.
 void foldIntoBias(Operation *op);
 
-} // namespace kiln::to_tosa
+} // namespace kiln::to_linalg

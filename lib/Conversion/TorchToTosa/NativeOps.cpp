@@ -29,7 +29,7 @@ public:
   using Builder::Builder;
 
   std::optional<Lowered> lowerForTosa(Operation *replaced) {
-    const auto *rule = to_tosa::integerRules().find(replaced);
+    const auto *rule = integerRules().find(replaced);
     if (!rule || !resultProblem(replaced).empty())
       return lower(replaced);
     startReplacing(replaced);

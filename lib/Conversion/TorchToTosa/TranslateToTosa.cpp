@@ -184,7 +184,7 @@ struct TranslateToTosa : impl::TranslateToTosaBase<TranslateToTosa> {
     function.setType(
         b.getFunctionType(body.getArgumentTypes(), body.getTerminator()->getOperandTypes()));
     eraseDeadOps(function);
-    function.walk(foldIntoBias);
+    function.walk(to_linalg::foldIntoBias);
     IRRewriter rewriter(&getContext());
     DominanceInfo dominance;
     eliminateCommonSubExpressions(rewriter, dominance, function);
