@@ -173,9 +173,19 @@ def test_what_cannot_be_guarded_is_refused():
         torch_kiln.compile(torch.relu, backend="tpu")
 
 
-def test_branching_on_a_value_is_refused():
-    with pytest.raises(CaptureError, match=r"test_models_and_arguments.py:\d+.*torch.cond"):
-        torch_kiln.compile(lambda x: x if x.sum() > 0 else -x, (torch.ones(2),))
+@pytest.mark.parametrize(
+    ("model", "cause"),
+    [
+        (lambda x: x if x.sum() > 0 else -x, "Python code branches.*torch.cond"),
+        (lambda x: x if torch.equal(x, -x) else -x, "Python code branches"),
+        (lambda x: x if x[x > 0].shape[0] > 1 else -x, "Python code branches"),
+        (lambda x: x[x > 0].chunk(2), "PyTorch cannot trace chunk"),
+        (lambda x: nn.functional.one_hot(x.long()), "PyTorch cannot trace one_hot"),
+    ],
+)
+def test_what_needs_a_value_while_tracing_is_named(model, cause):
+    with pytest.raises(CaptureError, match=rf"test_models_and_arguments.py:\d+: {cause}"):
+        torch_kiln.compile(model, (torch.ones(2),))
 
 
 def test_exported_program_with_keywords():

@@ -5,14 +5,13 @@ A graph with complex tensors takes a third, which makes them real.
 
 import contextlib
 import functools
-import traceback
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, free_unbacked_symbols
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils import _pytree as pytree
 
 from .._decompose import Table, decomposition_table
@@ -21,7 +20,7 @@ from .._runtime.arrays import as_real, dtype_name
 from .._runtime.interface import Interface, Output
 from .._stages import announce
 from ..errors import CaptureError, KilnError
-from . import kept_ops, origins, torchscript
+from . import failures, kept_ops, origins, torchscript
 from .arguments import Arguments
 from .assumptions import check_assumptions
 from .complex_values import complex_decompositions, holds_complex, run_on_parts
@@ -289,14 +288,7 @@ def _tracing() -> Iterator[None]:
     except KilnError:
         raise
     except Exception as error:
-        origin = origins.innermost_in("".join(traceback.format_tb(error.__traceback__)))
-        cause = f"{type(error).__name__}: {error}"
-        if isinstance(error, GuardOnDataDependentSymNode):
-            cause = (
-                "Python code branches on a tensor's value; use torch.cond, torch.where or torch.while_loop, "
-                "or torch.compile, which runs such a branch in Python"
-            )
-        raise CaptureError(f"tracing the model failed{f' at {origin}' if origin else ''}: {cause}") from error
+        raise failures.explained(error) from error
 
 
 def capture(
