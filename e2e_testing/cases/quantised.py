@@ -106,7 +106,13 @@ case(
 
 for rows, depth, columns in [(1, 1, 1), (7, 3, 5), (33, 130, 50), ("s", 257, 24), (2, 2048, 17)]:
     case(f"int_mm_{rows}x{depth}x{columns}", torch._int_mm, levels(rows, depth), levels(depth, columns))
-case("int_mm_dynamic", lambda a, b: torch._int_mm(a.t(), b), levels("s", "n"), levels("s", "m"))
+# Without the copy, eager misreads a single row of strides (1, 1) on CPUs for which it uses oneDNN.
+case(
+    "int_mm_dynamic",
+    lambda a, b: torch._int_mm(a.t().clone(memory_format=torch.contiguous_format), b),
+    levels("s", "n"),
+    levels("s", "m"),
+)
 case("int_mm_extremes", lambda a: torch._int_mm(a, a.t()), exactly([[-128] * 64, [127] * 64], torch.int8))
 
 for name, quantise in {
