@@ -1,6 +1,10 @@
+import gc
+import math
 import os
 import shutil
 import tempfile
+import zlib
+from collections import defaultdict
 
 import pytest
 
@@ -19,13 +23,34 @@ def pytest_configure(config: pytest.Config) -> None:
         config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
 
 
+def _beyond_the_sample(items: list[pytest.Item]) -> set[pytest.Item]:
+    """No group is left empty. Tests for a GPU are not sampled, since few machines can run them at all."""
+    left_out = {item for item in items if item.get_closest_marker("exhaustive")}
+    groups = defaultdict(list)
+    for item in items:
+        sampled = item.get_closest_marker("sampled")
+        if sampled and item not in left_out and not item.get_closest_marker("cuda"):
+            groups[item.nodeid.partition("[")[0], sampled.kwargs.get("group"), *sampled.args].append(item)
+    for (_, _, one_in), group in groups.items():
+        group.sort(key=lambda item: zlib.crc32(item.name.encode()))
+        left_out.update(group[math.ceil(len(group) / one_in) :])
+    return left_out
+
+
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
     if not config.getoption("exhaustive"):
-        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("exhaustive")])
-        items[:] = [item for item in items if not item.get_closest_marker("exhaustive")]
+        left_out = _beyond_the_sample(items)
+        config.hook.pytest_deselected(items=list(left_out))
+        items[:] = [item for item in items if item not in left_out]
     try:
         cuda_gpus()
     except DeviceError as error:
         for item in items:
             if item.get_closest_marker("cuda"):
                 item.add_marker(pytest.mark.skip(reason=f"needs an NVIDIA GPU: {error}"))
+
+
+def pytest_collection_finish() -> None:
+    """Otherwise each full collection of garbage walks every imported module and collected test."""
+    gc.collect()
+    gc.freeze()

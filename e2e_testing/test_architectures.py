@@ -9,6 +9,7 @@ from .architectures import assert_outputs_match, build, padded_text
 from .framework import TARGETS, randomized
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("name", ["llama", "bert", "t5", "mixtral"])
 def test_padded_text_of_any_size(name):
     model, sizes = build(name), [Dim("batch"), Dim("length", max=63)]

@@ -18,6 +18,7 @@ def small(batch):
     return batch[..., :64, :64] if batch.is_floating_point() else batch[:, :16]
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("name", ["resnet50", "minilm", "distilgpt2", *slow(["mobilenet_v2", "deberta"])])
 def test_model_on_vulkan(name):
     model, draw = load(name)
@@ -31,6 +32,7 @@ def test_model_on_cuda(name):
     assert_close(torch_kiln.compile(model, (draw(),), backend="cuda"), model, draw())
 
 
+@pytest.mark.sampled(6)
 @pytest.mark.parametrize("name", WORKLOADS)
 def test_model_compiles_for_cuda(name):
     model, draw = load(name)

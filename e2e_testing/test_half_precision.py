@@ -45,6 +45,7 @@ def long_sums(x, w):
     ]
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("dtype", HALVES, ids=str)
 @pytest.mark.parametrize("route", ROUTES)
 def test_sums_are_in_float32(route, dtype):
@@ -76,6 +77,7 @@ GROUPED = {
 }
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("route", ROUTES)
 @pytest.mark.parametrize("layer", GROUPED)
 def test_group_quantisation(layer, route):

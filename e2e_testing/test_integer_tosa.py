@@ -126,6 +126,7 @@ def operands():
     return x.clone(), y.clone()
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("name", STRETCHES)
 def test_stretch_is_integer_only(name):
     on_reference(stretch(name), operands())

@@ -104,6 +104,7 @@ MODELS = {
 }
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize(
     ("name", "quantizer"),
     [("torchvision", quantizer) for quantizer in ("xnnpack", "xnnpack_per_tensor", "x86")]

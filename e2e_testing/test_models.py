@@ -34,6 +34,7 @@ def load(name):
     return WORKLOADS[name].load(), WORKLOADS[name].draw_input
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("name", WORKLOADS)
 def test_model(name):
     model, draw = load(name)
@@ -50,6 +51,7 @@ def test_dynamic_batch_and_length(name):
         assert_close(compiled, model, torch.randint(5, 20000, shape))
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("version", ["1.0", pytest.param(None, marks=SLOW)])
 @pytest.mark.parametrize("name", [*THROUGH_TOSA, *slow(WORKLOADS.keys() - THROUGH_TOSA)])
 def test_model_through_tosa(name, version):

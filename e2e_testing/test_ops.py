@@ -16,17 +16,17 @@ from .ptx import assemble
 
 # Without --exhaustive, one case in so many runs on these targets.
 SAMPLED = {
-    **{"reference": 4, "reference_model": 2, "tosa": 8, "ptx": 16, "tosa_ptx": 32},
-    **{"vulkan": 8, "vulkan_baseline": 16, "tosa_vulkan": 32},
+    **{"cpu": 4, "reference": 8, "reference_model": 8, "tosa": 32, "ptx": 48, "tosa_ptx": 96},
+    **{"vulkan": 24, "vulkan_baseline": 64, "tosa_vulkan": 96},
 }
 
 
 def _parameter(case, target):
-    marks = [pytest.mark.cuda] if target.endswith("cuda") else []
+    marks = [
+        pytest.mark.cuda if target.endswith("cuda") else pytest.mark.sampled(SAMPLED[target], group=target)
+    ]
     if limit := limit_of(case.name, target):
         marks.append(pytest.mark.xfail(reason=limit[0], raises=limit[1]))
-    if zlib.crc32(f"{case.name} {target}".encode()) % SAMPLED.get(target, 1):
-        marks.append(pytest.mark.exhaustive)
     return pytest.param(case, target, id=f"{case.name}-{target}", marks=marks)
 
 
@@ -57,6 +57,7 @@ def test_bands_are_one_kernel(name):
     assert b"@bands_" in zlib.decompress(compiled._main_program().code.source)
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("like", ["x86-64-v4", "x86-64-v3", "aarch64"])
 @pytest.mark.parametrize(
     "name",

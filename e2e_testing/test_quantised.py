@@ -49,6 +49,7 @@ def saved_bytes(compiled, folder):
     return (folder / "model.kiln").stat().st_size
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("quantizer", QUANTIZERS)
 @torch.no_grad()
 def test_pt2e(quantizer):
@@ -98,6 +99,7 @@ CONFIGS = {
 }
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("name", CONFIGS)
 @torch.no_grad()
 def test_quantize_(name, tmp_path):

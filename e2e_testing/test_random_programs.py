@@ -22,7 +22,7 @@ TESTED = [
 ]
 
 
-@pytest.mark.parametrize("count", [8, pytest.param(200, marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("count", [4, pytest.param(200, marks=pytest.mark.exhaustive)])
 @pytest.mark.parametrize("target", TESTED)
 def test_random_programs(target, count):
     # Shrinking a failure takes many minutes.

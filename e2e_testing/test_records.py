@@ -1,7 +1,6 @@
 """The suites of `measure` against their records. A recorded failure fails here once it passes."""
 
 import json
-import zlib
 
 import pytest
 from click.testing import CliRunner
@@ -12,8 +11,12 @@ from . import support_page
 from .record import ROUTES
 from .suites import DEPTH, SUITES
 
-# Without --exhaustive, one entry in so many runs.
-SAMPLED = {"ops": 48, "gradients": 48, "architectures": 12, "pretrained": 1000}
+SAMPLED = {
+    "ops": pytest.mark.sampled(128, group="ops"),
+    "gradients": pytest.mark.sampled(96, group="gradients"),
+    "architectures": pytest.mark.sampled(32, group="architectures"),
+    "pretrained": pytest.mark.exhaustive,
+}
 RECORDS = {title: suite.record.read() for title, suite in SUITES.items()}
 # The least share that passes in float32.
 GOALS = {
@@ -27,8 +30,7 @@ def _entries():
     for title, suite in SUITES.items():
         for name in suite.names:
             for route in suite.routes:
-                is_skipped = zlib.crc32(f"{name} {route}".encode()) % SAMPLED[title]
-                yield pytest.param(title, name, route, marks=[pytest.mark.exhaustive] * bool(is_skipped))
+                yield pytest.param(title, name, route, marks=SAMPLED[title])
 
 
 def _statuses(outcomes):

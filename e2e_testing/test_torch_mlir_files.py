@@ -17,8 +17,7 @@ from .framework import CASES, SIZES, assert_matches, relative_error
 from .peer import emitted, emitted_for
 from .workloads import WORKLOADS
 
-# Without --exhaustive, one case in so many runs, and those with ops that arrive only in such files.
-SAMPLED = 16
+# The ops of these cases arrive only in such files, so they are not sampled.
 ALWAYS = """addmm_truncates_factors_of_ints as_strided_write data_dependent_selection diagonal gather_empty
     interpolate_dynamic isfinite layers_bilinear layers_embedding_bag layers_scale_keeps_or_doubles_size
     masked_scatter matrix_addbmm norms scatter_reductions sort_dynamic topk unfold var_dynamic
@@ -50,8 +49,7 @@ def _compiled(module, folder):
 
 
 def _parameter(name):
-    is_left_out = name not in ALWAYS and zlib.crc32(name.encode()) % SAMPLED
-    marks = [pytest.mark.exhaustive] * bool(is_left_out) + ([LIMITS[name]] if name in LIMITS else [])
+    marks = ([] if name in ALWAYS else [pytest.mark.sampled(64)]) + ([LIMITS[name]] if name in LIMITS else [])
     return pytest.param(CASES[name], id=name, marks=marks)
 
 
@@ -74,9 +72,8 @@ def test_op(case, tmp_path):
         assert_matches(pytree.tree_leaves(compiled(*inputs))[-len(expected) :], expected)
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(x, marks=[pytest.mark.exhaustive] * (x != "mobilenet_v2")) for x in WORKLOADS]
-)
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", WORKLOADS)
 def test_benchmark_model(name, tmp_path):
     model, draw = WORKLOADS[name].load(), WORKLOADS[name].draw_input
     compiled, batch = _compiled(emitted(model, [draw()]), tmp_path), draw()

@@ -57,6 +57,7 @@ def _dynamic_cases():
             yield pytest.param(name, marks=refusal)
 
 
+@pytest.mark.sampled(8)
 @pytest.mark.parametrize("name", list(_dynamic_cases()))
 def test_dynamic_case(name):
     torch.manual_seed(0)

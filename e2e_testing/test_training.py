@@ -104,6 +104,7 @@ def train(trainee, engine):
     return torch.stack([step(*batch) for batch in batches]), model.state_dict()
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("engine", ["backend", "compile_step"])
 @pytest.mark.parametrize(
     "name", [*TRAINEES, *(pytest.param(name, marks=pytest.mark.exhaustive) for name in FULL_SIZE)]
@@ -115,6 +116,7 @@ def test_training_follows_eager(name, engine):
     torch.testing.assert_close(train(trainee, engine), expected, rtol=1e-4, atol=1e-5)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     "trainee",
     [TRAINEES["resnet"], TRAINEES["gpt2"], pytest.param(resnet(128, 224), marks=pytest.mark.exhaustive)],

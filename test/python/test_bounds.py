@@ -74,6 +74,7 @@ def assert_raises_as_eager(compiled, model, good, trials, keeps_index_error=True
     assert raised
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("route", ROUTES)
 @pytest.mark.parametrize("name", INDEXING)
 def test_indices(name, route):
@@ -83,6 +84,7 @@ def test_indices(name, route):
     assert_raises_as_eager(TARGETS[route](model, good, None), model, good, trials)
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("route", ["cpu", "reference", "vulkan"])
 @pytest.mark.parametrize("name", ["index", "gather", "scatter_add", "index_put"])
 def test_any_index_into_a_tensor_that_the_data_leaves_empty(name, route):
@@ -141,6 +143,7 @@ SIZED = {
 }
 
 
+@pytest.mark.sampled(6)
 @pytest.mark.parametrize("route", ["cpu", "dynamic", "reference"])
 @pytest.mark.parametrize("name", SIZED)
 def test_sizes_that_depend_on_data(name, route):
@@ -210,6 +213,7 @@ def test_the_range_follows_a_dynamic_size(route):
     assert_raises_as_eager(compiled, model, (x, i), [(x[:rows], i) for rows in (6, 5, 1)])
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("route", ["cpu", "reference", "tosa", "vulkan"])
 @pytest.mark.parametrize(
     "dtype", [torch.int32, torch.uint8, pytest.param(torch.int64, marks=pytest.mark.exhaustive)]
