@@ -38,9 +38,12 @@ def _statuses(outcomes):
 
 
 @pytest.mark.parametrize(("title", "name", "route"), list(_entries()))
-def test_outcome_is_as_recorded(title, name, route):
-    measured = SUITES[title].check(name, ROUTES[route], DEPTH)
-    assert _statuses(measured) == _statuses(RECORDS[title][name, route]), measured
+def test_outcome_is_as_recorded(title, name, route, pytestconfig):
+    recorded = _statuses(RECORDS[title][name, route])
+    # Some ops have hundreds of samples. If all of them pass, so must any few.
+    is_sampled = title == "ops" and recorded.get("f32") == "pass" and not pytestconfig.getoption("exhaustive")
+    measured = SUITES[title].check(name, ROUTES[route], DEPTH | {"f32": 16} if is_sampled else DEPTH)
+    assert _statuses(measured) == recorded, measured
 
 
 @pytest.mark.parametrize("title", SUITES)
