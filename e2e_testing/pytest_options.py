@@ -50,7 +50,9 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
                 item.add_marker(pytest.mark.skip(reason=f"needs an NVIDIA GPU: {error}"))
 
 
-def pytest_collection_finish() -> None:
+def pytest_collection_finish(session: pytest.Session) -> None:
     """Otherwise each full collection of garbage walks every imported module and collected test."""
     gc.collect()
     gc.freeze()
+    # IREE's bindings report as a leak whatever is still frozen at exit.
+    session.config.add_cleanup(gc.unfreeze)
