@@ -26,7 +26,7 @@ TESTED = [
 @pytest.mark.parametrize("target", TESTED)
 def test_random_programs(target, count):
     # Shrinking a failure takes many minutes.
-    phases = [Phase.generate] + [Phase.shrink] * (count > 8)
+    phases = [Phase.generate] + [Phase.shrink] * (count > 4)
 
     # TOSA has no float64, and no empty tensors.
     @given(programs(DTYPES[:-1], least_size=1) if target in TOSA else programs(DTYPES, least_size=0))
