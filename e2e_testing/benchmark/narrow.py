@@ -14,7 +14,7 @@ import transformers
 import torch_kiln
 from examples import generate_text
 
-from ..harness.framework import relative_error
+from ..harness.matching import relative_error
 from ..harness.outcome import quietly
 from ..models.quantised import pt2e, weight_only
 from ..models.workloads import WORKLOADS

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from ..harness.framework import relative_error
+from ..harness.matching import relative_error
 from ..models.workloads import WORKLOADS
 from . import machine
 from .engines import ENGINES, OURS, Call, Subject

@@ -11,10 +11,10 @@ from typing import Any
 
 import torch
 from torch.export import Dim
-from torch.utils import _pytree as pytree
 
 import torch_kiln
 
+from .matching import assert_matches
 from .reference_model import on_reference_model
 
 
@@ -49,13 +49,6 @@ TARGETS: dict[str, Callable[..., Callable[..., Any]]] = {
     "reference_model": lambda model, args, dynamic: on_reference_model(model, torch_kiln.TosaTarget()),
 }
 
-# Relative and absolute. Sums may be taken in another order than eager's.
-TOLERANCES = {
-    torch.float16: (2e-3, 1e-3),
-    torch.bfloat16: (1.6e-2, 1e-2),
-    torch.float32: (1e-5, 1e-5),
-    torch.float64: (1e-12, 1e-12),
-}
 # The values that a named size takes. The first are the example's.
 SIZES = {"n": (3, 1, 5), "m": (4, 7, 2), "s": (9, 33, 16)}
 
@@ -125,24 +118,6 @@ def randomized(module: torch.nn.Module) -> torch.nn.Module:
     return module.eval()
 
 
-def assert_matches(actual: Any, expected: Any) -> None:
-    """The same structure, dtypes and shapes; equal integers, and floats within TOLERANCES."""
-    (actual_leaves, actual_structure), (leaves, structure) = map(pytree.tree_flatten, (actual, expected))
-    assert actual_structure == structure
-    for got, wanted in zip(actual_leaves, leaves, strict=True):
-        if isinstance(wanted, torch.Tensor):
-            rtol, atol = TOLERANCES.get(wanted.dtype.to_real(), (0, 0))
-            torch.testing.assert_close(got, wanted, rtol=rtol, atol=atol, equal_nan=True)
-        else:
-            assert type(got) is type(wanted) and got == wanted
-
-
-def relative_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
-    """The largest error, as a share of the largest expected value."""
-    assert actual.shape == expected.shape and actual.dtype == expected.dtype
-    return float((actual - expected).abs().max() / expected.abs().max())
-
-
 def compile_case(tested: Case, target: Callable[..., Any]) -> tuple[Any, Any]:
     """The eager model and the compiled one."""
     torch.manual_seed(zlib.crc32(tested.name.encode()))
@@ -155,12 +130,15 @@ def compile_case(tested: Case, target: Callable[..., Any]) -> tuple[Any, Any]:
     return model, target(copy.deepcopy(model), tuple(x.make(0) for x in tested.inputs), dynamic)
 
 
-def run_case(tested: Case, target: str) -> None:
-    """Compiles once, and compares on inputs other than the examples, at each set of dynamic sizes."""
-    model, compiled = compile_case(tested, TARGETS[target])
+def inputs_of(tested: Case) -> list[list[torch.Tensor]]:
+    """Others than the examples, at each set of dynamic sizes."""
     is_dynamic = any(isinstance(size, str) for x in tested.inputs for size in x.shape)
-    for run in range(3 if is_dynamic else 1):
-        inputs = [x.make(run) for x in tested.inputs]
+    return [[x.make(run) for x in tested.inputs] for run in range(3 if is_dynamic else 1)]
+
+
+def run_case(tested: Case, target: str) -> None:
+    model, compiled = compile_case(tested, TARGETS[target])
+    for inputs in inputs_of(tested):
         eager_inputs = copy.deepcopy(inputs)
         with torch.no_grad():
             assert_matches(compiled(*inputs), model(*eager_inputs))

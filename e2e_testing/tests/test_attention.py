@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 import torch_kiln
 
-from ..harness.framework import assert_matches
+from ..harness.matching import assert_matches
 
 SPELLINGS = [
     F.scaled_dot_product_attention,

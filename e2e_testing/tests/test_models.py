@@ -8,7 +8,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import torch_kiln
 
-from ..harness.framework import TARGETS, randomized, relative_error
+from ..harness.framework import TARGETS, randomized
+from ..harness.matching import relative_error
 from ..harness.reference_model import run_module
 from ..harness.substitute_sizes import substitute_sizes
 from ..models.workloads import WORKLOADS, MainOutput

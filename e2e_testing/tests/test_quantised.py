@@ -14,7 +14,8 @@ import torch_kiln
 from torch_kiln._runtime import container
 
 from ..cases.quantised import Holding, by_group, by_token, nibbles, scales
-from ..harness.framework import assert_matches, randomized
+from ..harness.framework import randomized
+from ..harness.matching import assert_matches
 from ..models.quantised import QUANTIZERS, pt2e, weight_only
 from ..models.workloads import MainOutput
 

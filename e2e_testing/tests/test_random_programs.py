@@ -4,8 +4,9 @@ import pytest
 import torch
 from hypothesis import HealthCheck, Phase, given, settings
 
-from ..harness.framework import TARGETS, assert_matches
+from ..harness.framework import TARGETS
 from ..harness.limits import TOSA
+from ..harness.matching import assert_matches
 from ..models.random_programs import programs
 
 DTYPES = [

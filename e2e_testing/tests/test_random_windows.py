@@ -8,7 +8,8 @@ from torch import nn
 
 import torch_kiln
 
-from ..harness.framework import assert_matches, randomized
+from ..harness.framework import randomized
+from ..harness.matching import assert_matches
 
 
 def _chain(draw):

@@ -11,7 +11,7 @@ from torch import nn
 
 import torch_kiln
 
-from ..harness.framework import TOLERANCES
+from ..harness.matching import TOLERANCES
 
 pytestmark = pytest.mark.usefixtures("seeded_without_gradients")
 FUNCTIONS = [

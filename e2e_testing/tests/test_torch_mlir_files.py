@@ -13,7 +13,8 @@ from torch_kiln._cli.mlir_source import MlirSource
 from torch_kiln._cli.sources import Options
 
 from .. import cases  # noqa: F401
-from ..harness.framework import CASES, SIZES, assert_matches, relative_error
+from ..harness.framework import CASES, SIZES
+from ..harness.matching import assert_matches, relative_error
 from ..harness.peer import emitted, emitted_for
 from ..models.workloads import WORKLOADS
 

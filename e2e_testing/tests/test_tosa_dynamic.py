@@ -15,7 +15,8 @@ from torch_kiln._runtime.arrays import as_real
 from torch_kiln._support.kiln_opt import run_pipeline
 
 from .. import cases  # noqa: F401
-from ..harness.framework import CASES, SIZES, assert_matches
+from ..harness.framework import CASES, SIZES
+from ..harness.matching import assert_matches
 from ..harness.reference_model import run_module
 from ..harness.substitute_sizes import substitute_sizes
 

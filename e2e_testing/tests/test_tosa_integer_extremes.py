@@ -12,7 +12,7 @@ import torch.nn.functional as F
 
 from torch_kiln import TosaTarget
 
-from ..harness.framework import assert_matches
+from ..harness.matching import assert_matches
 from ..harness.reference_model import on_reference_model
 
 DTYPES = [torch.int32, torch.int64, torch.int8, torch.uint8, torch.int16]

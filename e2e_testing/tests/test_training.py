@@ -14,7 +14,7 @@ from torch import nn
 import torch_kiln
 from torch_kiln._runtime.code import observed_calls
 
-from ..harness.framework import relative_error
+from ..harness.matching import relative_error
 from ..harness.ptx import assemble
 from ..models.trainees import STEPS, Trainee, WithLoss, gpt2, resnet
 

@@ -11,7 +11,8 @@ from torch import nn
 from torch.export import Dim
 
 import torch_kiln
-from e2e_testing.harness.framework import assert_matches, quickly
+from e2e_testing.harness.framework import quickly
+from e2e_testing.harness.matching import assert_matches
 from torch_kiln import ArgumentError, CaptureError
 
 

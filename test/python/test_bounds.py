@@ -7,7 +7,8 @@ from torch._higher_order_ops.while_loop import while_loop
 from torch.export import Dim
 
 import torch_kiln
-from e2e_testing.harness.framework import TARGETS, assert_matches
+from e2e_testing.harness.framework import TARGETS
+from e2e_testing.harness.matching import assert_matches
 from torch_kiln import ExecutionError
 
 ROUTES = [

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import torch_kiln
-from e2e_testing.harness.framework import assert_matches
+from e2e_testing.harness.matching import assert_matches
 from torch_kiln import ArgumentError
 from torch_kiln._compiler.backend import cache
 from torch_kiln._compiler.backend import iree as backend

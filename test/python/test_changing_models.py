@@ -18,7 +18,8 @@ from torch import nn
 from torch.export import Dim
 
 import torch_kiln
-from e2e_testing.harness.framework import assert_matches, counted, quickly, randomized
+from e2e_testing.harness.framework import counted, quickly, randomized
+from e2e_testing.harness.matching import assert_matches
 from torch_kiln._compiler import executable as compiling
 from torch_kiln._runtime import arrays
 from torch_kiln._support import subprocesses

@@ -19,7 +19,7 @@ import torch
 from click.testing import CliRunner
 
 import torch_kiln
-from e2e_testing.harness.framework import assert_matches
+from e2e_testing.harness.matching import assert_matches
 from torch_kiln._cli import main
 
 SCRIPTS = Path(sysconfig.get_path("scripts"))

@@ -8,7 +8,7 @@ import torch
 from torch.export import Dim
 
 import torch_kiln
-from e2e_testing.harness.framework import assert_matches, relative_error
+from e2e_testing.harness.matching import assert_matches, relative_error
 from torch_kiln import CaptureError, ExecutionError, LoweringError
 
 

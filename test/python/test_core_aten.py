@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import torch_kiln
-from e2e_testing.harness.framework import assert_matches
+from e2e_testing.harness.matching import assert_matches
 from torch_kiln._frontend import decompositions
 from torch_kiln._frontend.decompositions import decomposition_table, operator_name
 from torch_kiln._support.kiln_opt import lowerable_operators

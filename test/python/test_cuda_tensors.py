@@ -11,7 +11,8 @@ from torch import nn
 from torch.export import Dim
 
 import torch_kiln
-from e2e_testing.harness.framework import assert_matches, randomized
+from e2e_testing.harness.framework import randomized
+from e2e_testing.harness.matching import assert_matches
 from e2e_testing.models.trainees import WithLoss, backend_step, eager_step
 from torch_kiln._runtime.devices import Device
 

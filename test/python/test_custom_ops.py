@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import torch_kiln
-from e2e_testing.harness.framework import assert_matches
+from e2e_testing.harness.matching import assert_matches
 
 X = torch.tensor([[1.0, -2], [3, 4]])
 

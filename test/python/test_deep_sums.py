@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import torch_kiln
-from e2e_testing.harness.framework import relative_error
+from e2e_testing.harness.matching import relative_error
 
 
 @pytest.mark.parametrize("is_dynamic", [False, True])

@@ -7,7 +7,8 @@ from torch._higher_order_ops.scan import scan
 from torch.export import Dim
 
 import torch_kiln
-from e2e_testing.harness.framework import assert_matches, randomized
+from e2e_testing.harness.framework import randomized
+from e2e_testing.harness.matching import assert_matches
 from torch_kiln import ArgumentError, CaptureError
 
 BATCH = {0: Dim("batch")}

@@ -8,7 +8,8 @@ from torch import nn
 from torch.export import Dim
 
 import torch_kiln
-from e2e_testing.harness.framework import assert_matches, randomized
+from e2e_testing.harness.framework import randomized
+from e2e_testing.harness.matching import assert_matches
 
 MASKS = {
     "trailing": [[0, 0, 0, 0, 0], [0, 0, 0, 1, 1]],

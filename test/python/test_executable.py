@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import torch_kiln
-from e2e_testing.harness.framework import assert_matches
+from e2e_testing.harness.matching import assert_matches
 from torch_kiln import ArgumentError, ExecutionError
 from torch_kiln._runtime import code, hardware
 from torch_kiln._runtime.devices import open_device

@@ -11,7 +11,7 @@ from torch.export import Dim
 import torch_kiln
 from e2e_testing.harness import spirv
 from e2e_testing.harness.cuda_stand_in import launches
-from e2e_testing.harness.framework import assert_matches
+from e2e_testing.harness.matching import assert_matches
 from e2e_testing.harness.ptx import assemble
 from torch_kiln._compiler.backend.targets import Description, Toolchain, toolchain_for
 from torch_kiln._runtime import hardware

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import torch_kiln
-from e2e_testing.harness.framework import assert_matches
+from e2e_testing.harness.matching import assert_matches
 from e2e_testing.harness.ptx import assemble
 from torch_kiln._compiler.backend.targets import toolchain_for
 from torch_kiln._runtime import hardware

@@ -11,7 +11,8 @@ from torch import nn
 from torch_mlir import ir
 
 import torch_kiln
-from e2e_testing.harness.framework import assert_matches, randomized
+from e2e_testing.harness.framework import randomized
+from e2e_testing.harness.matching import assert_matches
 from torch_kiln import ArgumentError, LoweringError
 from torch_kiln._support import kiln_opt
 

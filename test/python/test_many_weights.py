@@ -5,7 +5,8 @@ import torch
 from torch import nn
 
 import torch_kiln
-from e2e_testing.harness.framework import TARGETS, assert_matches
+from e2e_testing.harness.framework import TARGETS
+from e2e_testing.harness.matching import assert_matches
 
 
 class Deep(nn.Module):

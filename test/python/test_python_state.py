@@ -11,7 +11,8 @@ import torch
 from torch import nn
 
 import torch_kiln
-from e2e_testing.harness.framework import assert_matches, counted, quickly
+from e2e_testing.harness.framework import counted, quickly
+from e2e_testing.harness.matching import assert_matches
 from torch_kiln import CaptureError
 from torch_kiln._compiler import executable as compiling
 

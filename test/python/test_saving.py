@@ -21,7 +21,7 @@ from torch.export import Dim
 from torch.utils import _pytree as pytree
 
 import torch_kiln
-from e2e_testing.harness.framework import assert_matches
+from e2e_testing.harness.matching import assert_matches
 from torch_kiln import ArgumentError, DeviceError, ExecutionError, FileError, KilnError
 from torch_kiln._runtime import formulas, hardware
 

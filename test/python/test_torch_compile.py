@@ -12,7 +12,8 @@ import transformers
 from torch import nn
 
 import torch_kiln
-from e2e_testing.harness.framework import assert_matches, randomized
+from e2e_testing.harness.framework import randomized
+from e2e_testing.harness.matching import assert_matches
 from e2e_testing.models.trainees import STEPS, WithLoss
 from torch_kiln._integrations.dynamo import parts
 

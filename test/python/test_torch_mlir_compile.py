@@ -8,7 +8,7 @@ from torch._decomp import get_decompositions
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch_mlir import ExampleArgs, OutputType, TensorPlaceholder
 
-from e2e_testing.harness.framework import assert_matches
+from e2e_testing.harness.matching import assert_matches
 from torch_kiln import ArgumentError, Executable
 
 X = torch.randn(2, 3)

@@ -16,7 +16,7 @@ from torch import nn
 from torch.export import Dim
 
 import torch_kiln
-from e2e_testing.harness.framework import assert_matches
+from e2e_testing.harness.matching import assert_matches
 from e2e_testing.harness.reference_model import run_module
 from torch_kiln import ArgumentError, ExecutionError, LoweringError, TosaTarget
 

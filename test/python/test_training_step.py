@@ -11,7 +11,7 @@ from torch import nn
 from torch.optim import SGD, Adam, AdamW
 
 import torch_kiln
-from e2e_testing.harness.framework import assert_matches
+from e2e_testing.harness.matching import assert_matches
 from torch_kiln._compiler.backend.reference import ReferenceCode
 from torch_kiln._compiler.backend.targets import toolchain_for
 from torch_kiln._runtime import arrays

@@ -18,7 +18,7 @@ from torch import nn
 from torch.export import Dim
 
 import torch_kiln
-from e2e_testing.harness.framework import assert_matches
+from e2e_testing.harness.matching import assert_matches
 
 PRELUDE = """
 import gc, os, sys, threading, torch, torch_kiln

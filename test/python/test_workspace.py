@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 
 import torch_kiln
-from e2e_testing.harness.framework import assert_matches
+from e2e_testing.harness.matching import assert_matches
 from torch_kiln._runtime.workspace import _free_blocks
 
 

@@ -136,7 +136,7 @@ class Code:
             self._module = iree.VmModule.copy_buffer(instance(), binary)
         except (RuntimeError, ValueError) as error:
             raise KilnError(f"this version of IREE's runtime cannot load the code: {error}") from None
-        self._entry, self._size_entry = entry, f"{entry}_transients_size"
+        self.entry, self._size_entry = entry, f"{entry}_transients_size"
         self.takes_workspace = self._module.lookup_function(self._size_entry) is not None
         manifest = self._module.lookup_function(entry).reflection["kiln.manifest"]
         self.convention = Convention(**json.loads(manifest))
@@ -190,7 +190,7 @@ class Code:
                 limit = iree.VmVariantList(1)
                 limit.push_int(vulkan_gpus()[0].buffer_bytes)
                 context.invoke(set_limit, limit, iree.VmVariantList(0))
-            function, size = map(module.lookup_function, (self._entry, self._size_entry))
+            function, size = map(module.lookup_function, (self.entry, self._size_entry))
             workspace = Workspace(device, context, size) if self.takes_workspace else None
             session = _Session(device, context, function, threading.Lock(), workspace)
             return self._sessions.setdefault(key, session)

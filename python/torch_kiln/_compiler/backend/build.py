@@ -7,10 +7,10 @@ from typing import Protocol
 import numpy as np
 from iree.compiler import ir
 
-from ..._runtime import arrays
-from ..._runtime.arrays import DTYPE_OF_ELEMENT, Array
-from ..._runtime.code import Code, converted
+from ..._runtime.arrays import Array
+from ..._runtime.code import Code
 from ..._runtime.program import Runnable
+from ..._runtime.weights import PREPARED_AT_ONCE, CodeWithoutWeights, run_prepare
 from ..._support.generic_ir import children, operations, parsed, printed
 from ..._support.kiln_opt import LINALG_PIPELINE, run_pipeline
 from ..._support.stages import announce, ir_folder, kept
@@ -18,9 +18,6 @@ from ..._support.subprocesses import meanwhile
 from ..tosa import TosaTarget, tosa_pipeline
 from .iree import compile_module
 from .targets import Toolchain, target_needed, toolchain_for
-
-# IREE's compile time is quadratic in the number of a function's results.
-_PREPARED_AT_ONCE = 256
 
 
 def _code(lowered: str, entry: str, toolchain: Toolchain, **lists: Sequence[int]) -> Code:
@@ -74,42 +71,13 @@ def _preparing_code(lowered: str) -> list[Code]:
     ]
     kernels = run_pipeline(source, *passes, "kiln-emit-ungrouped{entry=prepare}", "canonicalize")
     parts: list[Code] = []
-    while not parts or len(parts) * _PREPARED_AT_ONCE < len(parts[0].convention.output_types):
-        parts.append(
-            _code(kernels, "prepare", host, only=(len(parts) * _PREPARED_AT_ONCE, _PREPARED_AT_ONCE))
-        )
+    while not parts or len(parts) * PREPARED_AT_ONCE < len(parts[0].convention.output_types):
+        parts.append(_code(kernels, "prepare", host, only=(len(parts) * PREPARED_AT_ONCE, PREPARED_AT_ONCE)))
     return parts
 
 
-def _prepared(parts: Sequence[Code], weights: Mapping[int, Array]) -> dict[int, np.ndarray]:
-    """The results are numbered after the graph's own inputs."""
-    prepared: dict[int, np.ndarray] = {}
-    for prepare in parts:
-        count, types = len(prepare.convention.input_elements), prepare.convention.output_types
-        for element, shape in types[len(prepared) :][:_PREPARED_AT_ONCE]:
-            prepared[count + len(prepared)] = arrays.empty(shape, DTYPE_OF_ELEMENT[element])
-        results = [prepared.get(count + number) for number in range(len(types))]
-        prepare([weights.get(number) for number in range(count)], results)
-    return prepared
-
-
 def prepared_weights(lowered: str, weights: Mapping[int, Array]) -> dict[int, np.ndarray]:
-    return _prepared(_preparing_code(lowered), weights)
-
-
-def _parameters(code: Code, weights: Mapping[int, Array], prepared: dict[int, Array]) -> dict[int, Array]:
-    """Copies, so that a later change to the model cannot reach some weights and miss the prepared ones."""
-    for number, length, members in code.convention.bundles:
-        element = code.convention.input_elements[number]
-        bundle = prepared[number] = arrays.empty((length,), DTYPE_OF_ELEMENT[element])
-        bundle.fill(0)
-        for member, start in members:
-            weight = prepared.pop(member) if member in prepared else arrays.copied(weights[member])
-            values = arrays.as_bytes(arrays.as_numpy(converted(weight, element))).view(bundle.dtype)
-            bundle[start : start + values.size] = values
-    return {
-        n: prepared[n] if n in prepared else arrays.copied(weights[n]) for n in code.convention.parameters
-    }
+    return run_prepare(_preparing_code(lowered), weights)
 
 
 class Build(Protocol):
@@ -118,18 +86,11 @@ class Build(Protocol):
     def with_weights(self, weights: Mapping[int, Array]) -> Runnable: ...
 
 
-class _IreeBuild:
-    def __init__(self, lowered: str, unsized: Sequence[int], toolchain: Toolchain) -> None:
-        """`lowered` is IREE's input, apart from the calling convention."""
-        announce(f"compiling for {toolchain.target.name}")
-        with meanwhile(_preparing_code, lowered) as preparing:
-            self._forward = _code(lowered, "forward", toolchain, unsized=unsized)
-            self._preparing = preparing.result()
-
-    def with_weights(self, weights: Mapping[int, Array]) -> Code:
-        code = self._forward.unused_copy()
-        code.take_parameters(_parameters(code, weights, _prepared(self._preparing, weights)))
-        return code
+def _through_iree(lowered: str, unsized: Sequence[int], toolchain: Toolchain) -> Build:
+    """`lowered` is IREE's input, apart from the calling convention."""
+    announce(f"compiling for {toolchain.target.name}")
+    with meanwhile(_preparing_code, lowered) as preparing:
+        return CodeWithoutWeights(_code(lowered, "forward", toolchain, unsized=unsized), preparing.result())
 
 
 def through_linalg(source: str, unsized: Sequence[int], toolchain: Toolchain) -> Build:
@@ -141,7 +102,7 @@ def through_linalg(source: str, unsized: Sequence[int], toolchain: Toolchain) ->
         from .reference import ReferenceCode
 
         return ReferenceCode(toolchain.target, linalg)
-    return _IreeBuild(kept("kernels.mlir", run_pipeline(source, toolchain.pipeline())), unsized, toolchain)
+    return _through_iree(kept("kernels.mlir", run_pipeline(source, toolchain.pipeline())), unsized, toolchain)
 
 
 def lowered_to_tosa(source: str, target: TosaTarget, shapes: Sequence[Sequence[int]]) -> str:
@@ -155,4 +116,4 @@ def lowered_to_tosa(source: str, target: TosaTarget, shapes: Sequence[Sequence[i
 
 
 def through_tosa(tosa: str, unsized: Sequence[int], toolchain: Toolchain) -> Build:
-    return _IreeBuild(run_pipeline(tosa, toolchain.pipeline(from_tosa=True)), unsized, toolchain)
+    return _through_iree(run_pipeline(tosa, toolchain.pipeline(from_tosa=True)), unsized, toolchain)

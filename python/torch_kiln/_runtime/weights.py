@@ -1,0 +1,52 @@
+"""From a model's weights to the parameters of its code, by running @prepare on the host."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from . import arrays
+from .arrays import DTYPE_OF_ELEMENT, Array
+from .code import Code, converted
+
+# IREE's compile time is quadratic in the number of a function's results.
+PREPARED_AT_ONCE = 256
+
+
+def run_prepare(parts: Sequence[Code], weights: Mapping[int, Array]) -> dict[int, np.ndarray]:
+    """The results are numbered after the graph's own inputs."""
+    prepared: dict[int, np.ndarray] = {}
+    for prepare in parts:
+        count, types = len(prepare.convention.input_elements), prepare.convention.output_types
+        for element, shape in types[len(prepared) :][:PREPARED_AT_ONCE]:
+            prepared[count + len(prepared)] = arrays.empty(shape, DTYPE_OF_ELEMENT[element])
+        results = [prepared.get(count + number) for number in range(len(types))]
+        prepare([weights.get(number) for number in range(count)], results)
+    return prepared
+
+
+def _parameters(code: Code, weights: Mapping[int, Array], prepared: dict[int, Array]) -> dict[int, Array]:
+    """Copies, so that a later change to the model cannot reach some weights and miss the prepared ones."""
+    for number, length, members in code.convention.bundles:
+        element = code.convention.input_elements[number]
+        bundle = prepared[number] = arrays.empty((length,), DTYPE_OF_ELEMENT[element])
+        bundle.fill(0)
+        for member, start in members:
+            weight = prepared.pop(member) if member in prepared else arrays.copied(weights[member])
+            values = arrays.as_bytes(arrays.as_numpy(converted(weight, element))).view(bundle.dtype)
+            bundle[start : start + values.size] = values
+    return {
+        n: prepared[n] if n in prepared else arrays.copied(weights[n]) for n in code.convention.parameters
+    }
+
+
+@dataclass(frozen=True)
+class CodeWithoutWeights:
+    forward: Code
+    preparing: Sequence[Code]
+    """@prepare for the host, in parts that each give some of its results."""
+
+    def with_weights(self, weights: Mapping[int, Array]) -> Code:
+        code = self.forward.unused_copy()
+        code.take_parameters(_parameters(code, weights, run_prepare(self.preparing, weights)))
+        return code
