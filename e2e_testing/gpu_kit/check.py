@@ -23,12 +23,13 @@ class Call:
 
 @dataclass(frozen=True)
 class CaseJob:
-    kiln_file: bytes
+    files: dict[str, bytes]
+    """A .kiln file for each backend."""
     calls: Sequence[Call]
 
-    def _compare(self, place: str) -> None:
+    def _compare(self, backend: str, place: str) -> None:
         with tempfile.NamedTemporaryFile() as file:
-            file.write(self.kiln_file)
+            file.write(self.files[backend])
             file.flush()
             model = torch_kiln.load(file.name)
         for call in self.calls:
@@ -41,4 +42,4 @@ class CaseJob:
     def run(self, backend: str) -> dict[str, Any]:
         """CUDA code meets both host tensors and its own."""
         places = ["cpu", "cuda"] if backend == "cuda" else ["cpu"]
-        return vars(outcome_of(lambda: [self._compare(place) for place in places]))
+        return vars(outcome_of(lambda: [self._compare(backend, place) for place in places]))

@@ -7,7 +7,6 @@ import shutil
 import subprocess
 import sys
 import tempfile
-import zipfile
 import zlib
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -23,7 +22,7 @@ from torch_kiln._runtime import arrays, hardware
 from torch_kiln._runtime.nesting import TreeResults
 from torch_kiln._runtime.weights import CodeWithoutWeights
 
-from ..harness.framework import CASES, compile_case, inputs_of, on
+from ..harness.framework import Case, compile_case, inputs_of, on
 from .check import Call, CaseJob
 from .race import Compiled, Graph, ModelJob
 from .storage import Seeded, write_job
@@ -37,13 +36,17 @@ _SOURCES = {
     Path(__file__).parents[1]: ["__init__.py", "gpu_kit/*.py", "harness/*.py", "benchmark/*.py"],
 }
 _SCRIPT = """\
+import shutil
 import sys
+import tempfile
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).parent / "site"))
-from e2e_testing.gpu_kit.run import main
+with tempfile.TemporaryDirectory() as packages:
+    shutil.unpack_archive(Path(__file__).with_name("packages.zip"), packages)
+    sys.path.insert(0, packages)
+    from e2e_testing.gpu_kit.run import main
 
-main(Path(__file__).parent)
+    main(Path(__file__).parent)
 """
 
 
@@ -51,18 +54,30 @@ def _repetitive(x: torch.Tensor) -> torch.Tensor:
     return x.flatten()[torch.arange(x.numel()) % _PERIOD].view(x.shape) if x.numel() > _MOST_DRAWN else x
 
 
+def _without_ir(path: Path) -> bytes:
+    """A file's IR serves only to profile it, and is a large part of it."""
+    loaded = torch_kiln.load(path)
+    for program in loaded.programs:
+        program.code.source = b""
+    loaded.save(path)
+    return path.read_bytes()
+
+
 @torch.no_grad()
-def pack_case(kit: Path, name: str, backend: str, target: str | None) -> None:
-    model, compiled = compile_case(CASES[name], on(backend, target=target))
-    with tempfile.TemporaryDirectory() as folder:
-        compiled.save(path := Path(folder, "case.kiln"))
-        content = path.read_bytes()
+def pack_case(path: Path, case: Case, targets: Mapping[str, str]) -> None:
+    """`targets` are by backend."""
+    files = {}
+    for backend, target in targets.items():
+        model, compiled = compile_case(case, on(backend, target=target))
+        with tempfile.TemporaryDirectory() as folder:
+            compiled.save(saved := Path(folder, "case.kiln"))
+            files[backend] = _without_ir(saved)
     calls = []
-    for drawn in inputs_of(CASES[name]):
+    for drawn in inputs_of(case):
         inputs = list(map(_repetitive, drawn))
         changed = copy.deepcopy(inputs)
         calls.append(Call(inputs, copy.deepcopy(pytree.tree_leaves((model(*changed), changed)))))
-    write_job(kit / backend / f"{name}.xz", CaseJob(content, calls), {})
+    write_job(path, CaseJob(files, calls), {})
 
 
 def _reseed(model: torch.nn.Module, draw: Callable[[], torch.Tensor]) -> list[Seeded]:
@@ -122,21 +137,24 @@ def pack_model(
     write_job(path, job, {arrays.checksum(recipe.draw()): recipe for recipe in recipes})
 
 
+def _gather_packages(folder: Path, python: str) -> None:
+    pins = [f"{name}=={importlib.metadata.version(name)}" for name in _PACKAGES]
+    platforms = [f"--platform=manylinux_2_{minor}_x86_64" for minor in (17, 27, 28)]
+    flags = ["--quiet", "--no-deps", "--no-compile", f"--python-version={python}", *platforms]
+    subprocess.run([sys.executable, "-m", "pip", "install", *flags, f"--target={folder}", *pins], check=True)
+    # IREE's tools and its build for tracing are most of its size.
+    shutil.rmtree(folder / "iree/_runtime_libs_tracy")
+    for tool in folder.glob("iree/_runtime_libs/iree-*"):
+        tool.unlink()
+    for package, patterns in _SOURCES.items():
+        for source in (x for pattern in patterns for x in package.glob(pattern)):
+            (copied := folder / source.relative_to(package.parent)).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(source, copied)
+
+
 def pack_runner(kit: Path, python: str) -> None:
     """The script, and all that it imports but torch and NumPy."""
     with tempfile.TemporaryDirectory() as folder:
-        pins = [f"{name}=={importlib.metadata.version(name)}" for name in _PACKAGES]
-        platforms = [f"--platform=manylinux_2_{minor}_x86_64" for minor in (17, 27, 28)]
-        flags = ["--quiet", "--no-deps", f"--python-version={python}", *platforms, f"--dest={folder}"]
-        subprocess.run([sys.executable, "-m", "pip", "download", *flags, *pins], check=True)
-        for wheel in map(zipfile.ZipFile, Path(folder).iterdir()):
-            # IREE's tools and its build for tracing are most of its size.
-            needed = [x for x in wheel.namelist() if "tracy" not in x and "_libs/iree-" not in x]
-            wheel.extractall(kit / "site", needed)
-    for package, patterns in _SOURCES.items():
-        for source in (x for pattern in patterns for x in package.glob(pattern)):
-            (copied := kit / "site" / source.relative_to(package.parent)).parent.mkdir(
-                parents=True, exist_ok=True
-            )
-            shutil.copy(source, copied)
+        _gather_packages(Path(folder), python)
+        shutil.make_archive(str(kit / "packages"), "zip", folder)
     (kit / "run.py").write_text(_SCRIPT)

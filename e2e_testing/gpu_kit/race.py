@@ -102,11 +102,13 @@ class ModelJob:
         if "torch.compile" in engines and batch.is_cuda:
             peer = torch.compile(eager, mode="reduce-overhead")
             calls["torch.compile"] = functools.partial(_finished, peer, batch)
-        for call in [*calls.values()] * 3:
-            call()
+
         for name, ours in self.compiled.items():
             if (backend := ours.code.forward.target.backend) in engines:
                 calls[name] = functools.partial(ours.load(), batch if backend == "cuda" else self.batch)
+        # Each compiles now, but for Vulkan, whose threads may spin while other jobs are timed.
+        for name in [x for x in calls if x != "vulkan"] * 3:
+            calls[name]()
         return calls
 
     @torch.no_grad()

@@ -44,6 +44,10 @@ def _run(path: Path, argument: Any) -> dict[str, Any]:
         return {"status": "crash", "reason": traceback.format_exc()[-1500:]}
 
 
+def _name(path: Path, argument: Any) -> str:
+    return f"{path.parent.name}/{path.stem}" + f"-{argument}" * isinstance(argument, str)
+
+
 def _stage(jobs: list[tuple], end: float, seconds: float, retires: Callable[[Any], bool]) -> Iterator[tuple]:
     workers = min(len(os.sched_getaffinity(0)), _MOST_WORKERS)
     for job, result in results(_run, jobs, workers, pins=False, seconds=seconds, end=end, retires=retires):
@@ -53,7 +57,7 @@ def _stage(jobs: list[tuple], end: float, seconds: float, retires: Callable[[Any
 def _options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--output", type=Path, default=Path("report.json"))
-    parser.add_argument("--only", default="", help="a regular expression for the jobs, such as ^cuda/mm")
+    parser.add_argument("--only", default="", help="a regular expression for the jobs, such as ^cases/mm")
     parser.add_argument("--skip", action="append", default=[], choices=["cuda", "vulkan", "torch.compile"])
     parser.add_argument("--seconds", type=int, default=480, help="for the whole run")
     return parser.parse_args()
@@ -65,19 +69,19 @@ def main(kit: Path) -> None:
     ((_, gpus),) = results(lambda _: _gpus(), [(None,)], 1, pins=False, seconds=_CASE_SECONDS)
     backends = [x for x in gpus or () if x not in options.skip]
     paths = [x for x in sorted(kit.glob("*/*.xz")) if re.search(options.only, str(x.relative_to(kit)))]
-    cases = [(x, x.parent.name) for x in paths if x.parent.name in backends]
+    cases = [(x, backend) for x in paths if x.parent.name == "cases" for backend in backends]
     engines = (*backends, *{"torch.compile"}.difference(options.skip))
     models = [(x, engines) for x in paths if x.parent.name == "models" and backends]
-    outcomes = {f"{x.parent.name}/{x.stem}": {"status": "not run", "reason": ""} for x, _ in cases + models}
+    models += [(x, ("cuda",)) for x in paths if x.parent.name == "tiles" and "cuda" in backends]
+    outcomes = {_name(*job): {"status": "not run", "reason": ""} for job in cases + models}
     report = {"gpus": gpus, "torch": torch.__version__, "python": platform.python_version(), "jobs": outcomes}
     # After a fault, CUDA fails every later call of that process.
     for stage in (
         _stage(cases, start + options.seconds / 2, _CASE_SECONDS, lambda x: x["status"] == "crash"),
         _stage(models, start + options.seconds, options.seconds, lambda _: True),
     ):
-        for (path, _), outcome in stage:
-            name = f"{path.parent.name}/{path.stem}"
-            outcomes[name] = outcome
+        for job, outcome in stage:
+            outcomes[name := _name(*job)] = outcome
             if outcome["status"] != "pass" or "milliseconds" in outcome:
                 print(name, outcome["status"], outcome["reason"], outcome.get("milliseconds", ""), flush=True)
         options.output.write_text(json.dumps(report))

@@ -1,4 +1,4 @@
-"""Calls CUDA code on a stand-in for the driver, which checks each launch and runs no kernel."""
+"""Calls CUDA code on a stand-in for the driver, which checks each launch and can interpret the PTX."""
 
 import functools
 import os
@@ -10,17 +10,22 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils import _pytree as pytree
 
 from torch_kiln import Executable
 from torch_kiln._runtime import arrays
 
+from .matching import assert_matches
+
 _CALLER = """
 import gc, pickle, sys, torch_kiln
+from torch_kiln._runtime.nesting import flattened
 model = torch_kiln.load(sys.argv[1])
-for args in pickle.load(sys.stdin.buffer):
-    model(*args)
+results = [(model(*args), args) for args in pickle.load(sys.stdin.buffer)]
+with open(sys.argv[2], "wb") as file:
+    pickle.dump([(list(flattened({"": x})[0].values()), args) for x, args in results], file)
 del model
 gc.collect()
 """
@@ -29,20 +34,41 @@ gc.collect()
 @functools.cache
 def _driver() -> tempfile.TemporaryDirectory[str]:
     folder = tempfile.TemporaryDirectory(prefix="kiln-cuda-")
-    library, source = Path(folder.name, "libcuda.so.1"), Path(__file__).with_suffix(".cpp")
-    subprocess.run(["g++", "-std=c++20", "-shared", "-fPIC", "-o", library, source], check=True)
+    library, source = Path(folder.name, "libcuda.so.1"), Path(__file__).with_name("cuda") / "driver.cpp"
+    flags = ["-std=c++20", "-O1", "-frounding-math", "-shared", "-fPIC"]
+    subprocess.run(["g++", *flags, "-o", library, source], check=True)
     library.with_suffix("").symlink_to(library)
     return folder
 
 
-def launches(compiled: Executable, *calls: Sequence[Any]) -> list[str]:
-    """The kernels that the calls launch, in another process. What a kernel would write stays zero."""
-    given = pickle.dumps(pytree.tree_map_only(torch.Tensor, lambda x: arrays.as_numpy(x).copy(), calls))
+def _call(compiled: Executable, calls: Sequence[Sequence[Any]], **variables: str) -> tuple[str, Any]:
+    """In another process. Gives what that prints, and what it pickles."""
+    given = pickle.dumps(pytree.tree_map_only(torch.Tensor, _as_array, calls))
     with tempfile.TemporaryDirectory() as folder:
-        compiled.save(path := Path(folder, "model.kiln"))
-        variables = os.environ | {"LD_LIBRARY_PATH": _driver().name}
-        done = subprocess.run(
-            [sys.executable, "-c", _CALLER, path], input=given, env=variables, capture_output=True
-        )
-    assert done.returncode == 0 and b"CUDA refuses" not in done.stderr, done.stderr.decode()
-    return [line.removeprefix("launched ") for line in done.stdout.decode().splitlines()]
+        compiled.save(model := Path(folder, "model.kiln"))
+        command = [sys.executable, "-c", _CALLER, model, results := Path(folder, "results")]
+        variables = os.environ | variables | {"LD_LIBRARY_PATH": _driver().name}
+        done = subprocess.run(command, input=given, env=variables, capture_output=True)
+        assert done.returncode == 0 and b"CUDA refuses" not in done.stderr, done.stderr.decode()
+        return done.stdout.decode(), pickle.loads(results.read_bytes())
+
+
+def _as_array(tensor: torch.Tensor) -> np.ndarray:
+    return arrays.as_numpy(tensor).copy()
+
+
+def _as_tensor(array: np.ndarray) -> torch.Tensor:
+    return arrays.copied(array, place=torch.device("cpu"))
+
+
+def launches(compiled: Executable, *calls: Sequence[Any]) -> list[str]:
+    """The kernels that the calls launch. None runs, and what it would write stays zero."""
+    return [line.removeprefix("launched ") for line in _call(compiled, calls)[0].splitlines()]
+
+
+def assert_interpreted_match(compiled: Executable, model: Any, *calls: Sequence[Any]) -> None:
+    """Compares the leaves of each call's result, and its arguments afterwards."""
+    _, results = _call(compiled, calls, KILN_RUN_KERNELS="1")
+    for actual, args in zip(pytree.tree_map_only(np.ndarray, _as_tensor, results), calls, strict=True):
+        with torch.no_grad():
+            assert_matches(actual, (pytree.tree_leaves(model(*args)), args))

@@ -46,7 +46,7 @@ for reason, targets, *names in [
     ("without float64, powers have the device's own precision", ["vulkan_baseline"], "powers_are_exact"),
     (
         "the largest value lies on a tie between two levels, and TOSA divides by a reciprocal",
-        (*TOSA_ON_IREE, "reference_model"),
+        TOSA,
         "quantize_symmetric",
     ),
 ]:

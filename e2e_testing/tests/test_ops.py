@@ -10,8 +10,8 @@ from torch_kiln import LoweringError
 from torch_kiln._compiler.backend.targets import CPUS
 
 from .. import cases  # noqa: F401
-from ..harness.cuda_stand_in import launches
-from ..harness.framework import CASES, TARGETS, compile_case, on, run_case
+from ..harness.cuda_stand_in import assert_interpreted_match
+from ..harness.framework import CASES, TARGETS, compile_case, inputs_of, on, run_case
 from ..harness.limits import limit_of
 from ..harness.ptx import assemble
 
@@ -48,10 +48,10 @@ def test_op(case, target):
     ("case", "target"),
     [_parameter(case, target) for case in CASES.values() for target in ("ptx", "tosa_ptx")],
 )
-def test_op_compiles_for_cuda(case, target):
-    _, compiled = compile_case(case, on("cuda", "tosa" if target == "tosa_ptx" else "linalg", "sm_80"))
+def test_op_as_interpreted_ptx(case, target):
+    model, compiled = compile_case(case, on("cuda", "tosa" if target == "tosa_ptx" else "linalg", "sm_80"))
     assemble(compiled)
-    launches(compiled, [x.make(0) for x in case.inputs])
+    assert_interpreted_match(compiled, model, *inputs_of(case))
 
 
 @pytest.mark.parametrize("name", [name for name in CASES if name.startswith("depth_first_")])

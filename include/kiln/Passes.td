@@ -90,7 +90,7 @@ class CodegenPass<string name, string op, list<string> dialects = []> : Pass<nam
   let dependentDialects = !listconcat(linalgDialects, ["kiln::KilnDialect"], dialects);
 }
 defvar kernelDialects = [
-  "kiln::iree::CodegenDialect", "kiln::iree::FlowDialect", "kiln::iree::GpuDialect",
+  "kiln::iree::CodegenDialect", "kiln::iree::FlowDialect", "kiln::iree::GpuDialect", "kiln::iree::NvgpuDialect", "kiln::iree::NvvmDialect",
   "kiln::iree::LlvmDialect", "kiln::iree::StreamDialect", "mlir::affine::AffineDialect",
   "mlir::memref::MemRefDialect", "mlir::vector::VectorDialect"
 ];
@@ -108,7 +108,6 @@ def HoistWeightWork : Pass<"kiln-hoist-weight-work", "mlir::ModuleOp"> {
   }];
   let options = [
     Option<"keepViews", "keep-views", "bool", "false", "Leave transposes and slices of weights for kernels to read through">,
-    Option<"shareTables", "share-tables", "bool", "false", "Look rows up in a weight's transpose, if that is stored anyway">,
     Option<"keepHalves", "keep-halves", "bool", "false", "Never widen matrices of 16-bit floats, as for those of bytes">
   ];
 }
@@ -141,10 +140,6 @@ def WidenBytes : CodegenPass<"kiln-widen-bytes", "func::FuncOp"> {
 
 def NarrowContractions : Pass<"kiln-narrow-contractions", "mlir::func::FuncOp"> {
   let summary = "Let contractions read 16-bit floats themselves, as tensor cores need";
-}
-
-def TileForTensorCores : CodegenPass<"kiln-tile-for-tensor-cores", "func::FuncOp"> {
-  let summary = "Give contractions of 16-bit floats the form that IREE compiles for tensor cores";
 }
 
 def RefuseMissingTypes : CodegenPass<"kiln-refuse-missing-types", "ModuleOp"> {

@@ -234,6 +234,13 @@ static void startFromInfinity(linalg::GenericOp op) {
   op.getOutputsMutable()[0].set(linalg::FillOp::create(b, infinity, fill.output()).getResult(0));
 }
 
+/// The choice of a microkernel must see that a contraction reads bfloat16.
+static bool widensFactor(Operation *op) {
+  auto parent = dyn_cast<linalg::LinalgOp>(op->getParentOp());
+  return isa<arith::ExtFOp>(op) && op->getResult(0).getType().isF32() && parent &&
+         parent.getNumReductionLoops() > 0;
+}
+
 namespace {
 
 struct ExpandMath : impl::ExpandMathBase<ExpandMath> {
@@ -247,7 +254,7 @@ struct ExpandMath : impl::ExpandMathBase<ExpandMath> {
     for (int sweep = 0; sweep < 3; ++sweep) {
       getOperation().walk([&](Operation *op) {
         if (!op->hasTrait<OpTrait::Elementwise>() || op->getNumResults() != 1 ||
-            op->getParentOp()->hasAttr(kTensorCoresAttribute))
+            (target.has("mma_sync") && widensFactor(op)))
           return;
         ImplicitLocOpBuilder b(op->getLoc(), op);
         Scalar expanded = sweep < 2 ? expand(b, op, hasFloat64) : expandLast(b, op);

@@ -232,15 +232,11 @@ static void checkBufferSizes(func::FuncOp forward, ArrayRef<Operation *> dispatc
                          "a tensor is too large for this Vulkan device's maxStorageBufferRange");
   };
 
-  // The matmuls that IREE compiles are still linalg.
   int64_t largest = 0;
-  forward.walk([&](Operation *op) {
-    if (!iree::isDispatch(op) && !isa<linalg::LinalgOp>(op))
-      return;
+  for (Operation *op : dispatches)
     for (Type type : llvm::concat<Type>(TypeRange(op->getOperands()), TypeRange(op->getResults())))
       if (auto tensor = dyn_cast<RankedTensorType>(type); tensor && tensor.hasStaticShape())
         largest = std::max(largest, tensor.getNumElements() * iree::bytesOfElement(tensor));
-  });
   check(largest);
 
   for (Operation *dispatch : dispatches) {

@@ -59,21 +59,35 @@ Value KernelBody::memory(Value tensor) {
 
 Value KernelBody::result(size_t number) { return memoryOf(inputs + number); }
 
+Value KernelBody::words(Value tensor) {
+  Operation *elements = memory(tensor).getDefiningOp();
+  auto type = cast<MemRefType>(elements->getResult(0).getType());
+  InsertionGuard guard(*this);
+  setInsertionPoint(start);
+  Size count =
+      type.hasStaticShape() ? Size(type.getDimSize(0)) : Size(*this, elements->getOperand(2));
+  count = count * type.getElementTypeBitWidth() / 32;
+  return subspan(elements->getOperand(0), count, getI32Type());
+}
+
+Value KernelBody::subspan(Value binding, const Size &count, Type element) {
+  // A size can fold to a negative number, behind a check that always fails.
+  int64_t length = count.staticValue() < 0 ? ShapedType::kDynamic : count.staticValue();
+  SmallVector<Value> operands{binding, Size(0).materialize(*this)};
+  if (ShapedType::isDynamic(length))
+    operands.push_back(count.materialize(*this));
+  return createOp(*this, "stream.binding.subspan", operands, flatType(length, element, target))
+      ->getResult(0);
+}
+
 Value KernelBody::memoryOf(size_t buffer) {
   if (memories[buffer])
     return memories[buffer];
   InsertionGuard guard(*this);
   setInsertionPoint(start);
   Size count = product(import(buffers[buffer].shape));
-
-  // A size can fold to a negative number, behind a check that always fails.
-  int64_t length = count.staticValue() < 0 ? ShapedType::kDynamic : count.staticValue();
-  MemRefType type = flatType(length, stored(buffers[buffer].type.getElementType()), target);
   Value binding = block->getArgument(buffer + (buffer < inputs ? 0 : hostNumbers.size()));
-  SmallVector<Value> operands{binding, Size(0).materialize(*this)};
-  if (ShapedType::isDynamic(length))
-    operands.push_back(count.materialize(*this));
-  return memories[buffer] = createOp(*this, "stream.binding.subspan", operands, type)->getResult(0);
+  return memories[buffer] = subspan(binding, count, stored(buffers[buffer].type.getElementType()));
 }
 
 Value KernelBody::scratch(int64_t count, Type element) {
@@ -96,6 +110,17 @@ scf::ForOp KernelBody::enterLoop(const Size &first, const Size &end, const Size 
   return loop;
 }
 
+Value KernelBody::isBelow(const Size &lhs, const Size &rhs) {
+  return createOrFold<arith::CmpIOp>(arith::CmpIPredicate::slt, lhs.materialize(*this),
+                                     rhs.materialize(*this));
+}
+
+scf::IfOp KernelBody::enterIfBelow(const Size &lhs, const Size &rhs) {
+  auto branch = scf::IfOp::create(*this, isBelow(lhs, rhs), /*withElseRegion=*/true);
+  setInsertionPointToStart(branch.thenBlock());
+  return branch;
+}
+
 Value KernelBody::load(Value memory, const Size &position, Type element) {
   Value stored = memref::LoadOp::create(*this, memory, position.materialize(*this));
   return element.isInteger(1) ? arith::TruncIOp::create(*this, element, stored) : stored;
@@ -107,6 +132,46 @@ void KernelBody::store(Value element, Value memory, const Size &position) {
   memref::StoreOp::create(*this, element, memory, position.materialize(*this));
 }
 
+/// Null if the elements go one by one. SPIR-V cannot read an array of scalars as vectors.
+static VectorType vectorFor(Target target, int64_t count, Type element) {
+  return target.isVulkan() || count == 1 || element.isInteger(1) ? nullptr
+                                                                 : VectorType::get(count, element);
+}
+
+static llvm::Align alignmentOf(VectorType type) {
+  return llvm::Align(
+      std::min<int64_t>(type.getNumElements() * type.getElementTypeBitWidth() / 8, 16));
+}
+
+SmallVector<Value> KernelBody::loadRun(Value memory, const Size &position, int64_t count,
+                                       Type element) {
+  if (VectorType type = vectorFor(target, count, element))
+    return {vector::LoadOp::create(*this, type, memory, position.materialize(*this),
+                                   /*nontemporal=*/false, alignmentOf(type))};
+  return llvm::map_to_vector(llvm::seq(count),
+                             [&](int64_t at) { return load(memory, position + at, element); });
+}
+
+SmallVector<Value> scalarsOf(ImplicitLocOpBuilder &b, ValueRange values) {
+  SmallVector<Value> scalars;
+  for (Value value : values) {
+    auto type = dyn_cast<VectorType>(value.getType());
+    for (int64_t at : llvm::seq(type ? type.getNumElements() : 1))
+      scalars.push_back(type ? vector::ExtractOp::create(b, value, at) : value);
+  }
+  return scalars;
+}
+
+void KernelBody::storeRun(ValueRange elements, Value memory, const Size &position) {
+  if (VectorType type = vectorFor(target, std::ssize(elements), elements[0].getType())) {
+    vector::StoreOp::create(*this, vector::FromElementsOp::create(*this, type, elements), memory,
+                            position.materialize(*this), /*nontemporal=*/false, alignmentOf(type));
+    return;
+  }
+  for (int64_t at : llvm::seq(std::ssize(elements)))
+    store(elements[at], memory, position + at);
+}
+
 Size KernelBody::peel(Size &flat, const Size &extent) {
   if (extent.is(1))
     return 0;
@@ -116,6 +181,12 @@ Size KernelBody::peel(Size &flat, const Size &extent) {
 }
 
 Shape KernelBody::unflatten(Size flat, ArrayRef<Size> extents) {
+  // A GPU divides in 32 bits much more quickly, and the mask tells LLVM that it may.
+  bool isShort = llvm::all_of(extents, std::mem_fn(&Size::isStatic)) &&
+                 product(extents).staticValue() <= INT32_MAX;
+  if (target.getDevice() == Device::Cuda && extents.size() > 1 && isShort)
+    flat = {*this, createOrFold<arith::AndIOp>(flat.materialize(*this),
+                                               Size(INT32_MAX).materialize(*this))};
   Shape indices(extents.size());
   for (int64_t i = std::ssize(extents) - 1; i >= 0; --i)
     indices[i] = i == 0 ? flat : peel(flat, extents[i]);
@@ -219,9 +290,7 @@ void KernelBody::readNumbersFromTable() {
   unsigned first = inputs, count = block->getNumArguments() - buffers.size();
   Value binding = block->insertArgument(first, block->getArguments().back().getType(), getLoc());
   setInsertionPointToStart(block);
-  Value table = createOp(*this, "stream.binding.subspan", {binding, Size(0).materialize(*this)},
-                         flatType(count, getI64Type(), target))
-                    ->getResult(0);
+  Value table = subspan(binding, count, getI64Type());
   for (int64_t at : llvm::seq(count)) {
     Value number = block->getArgument(first + 1);
     number.replaceAllUsesWith(fromBits(*this, load(table, at, getI64Type()), number.getType()));

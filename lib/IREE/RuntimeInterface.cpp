@@ -85,8 +85,9 @@ static bool isSerial(func::FuncOp function) {
               .wasInterrupted();
 }
 
-/// IREE pools 64 MB for intermediate tensors, and takes new pages for more at each call. It can
-/// use the caller's memory instead, if the sizes of the arguments tell how much it needs.
+/// On a CPU, IREE pools 64 MB for intermediate tensors, and takes new pages for more at each call.
+/// On a GPU it pools none. It can use the caller's memory instead, if the sizes of the arguments
+/// tell how much it needs.
 static bool takesWorkspace(func::FuncOp function) {
   constexpr int64_t kPooledBytes = 32 << 20;
   int64_t bytes = 0;
@@ -101,7 +102,7 @@ static bool takesWorkspace(func::FuncOp function) {
                                      : kPooledBytes;
     }
   }
-  return bytes >= kPooledBytes;
+  return bytes >= (Target::of(function).isCpu() ? kPooledBytes : 1);
 }
 
 static llvm::json::Array numbersOfKept(const BitVector &dropped) {

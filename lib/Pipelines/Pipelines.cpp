@@ -157,13 +157,16 @@ static void buildCpuPipeline(OpPassManager &pm, const CodegenOptions &options) {
 static void buildGpuPipeline(OpPassManager &pm, const CodegenOptions &options) {
   (options.fromTosa ? addTosaToLinalg : addLinalgToRun)(pm);
   pm.addNestedPass<func::FuncOp>(createNarrowContractions());
-  pm.addNestedPass<func::FuncOp>(createTileForTensorCores());
+
   addCleanup(pm);
   if (!options.fromTosa)
-    pm.addPass(createHoistWeightWork({.shareTables = true, .keepHalves = true}));
+    pm.addPass(createHoistWeightWork({.keepViews = true, .keepHalves = true}));
   pm.addPass(createRefuseMissingTypes());
   addSimplification(pm);
   addGroups(pm);
+  addCleanup(pm);
+  if (!options.fromTosa)
+    pm.addPass(createHoistWeightWork({.keepHalves = true}));
   pm.addPass(createEmitUngrouped());
   pm.addPass(createWorkAroundVulkan());
   addCleanup(pm);

@@ -21,7 +21,8 @@ bool Target::has(const Twine &feature) const {
 LogicalResult Target::verify(function_ref<InFlightDiagnostic()> emitError, Device, ArrayAttr,
                              int64_t buffers, int64_t vectorBits, int64_t registers, int64_t l1,
                              int64_t l2, int64_t threads, int64_t subgroup, int64_t sharedBytes,
-                             int64_t workgroupThreads, int64_t workgroups) {
+                             int64_t workgroupThreads, int64_t workgroups, int64_t multiprocessors,
+                             int64_t tile, int64_t parts) {
   for (auto [name, value, least] : {std::tuple("max_buffers", buffers, 8),
                                     {"vector_bits", vectorBits, 32},
                                     {"vector_registers", registers, 4},
@@ -31,7 +32,10 @@ LogicalResult Target::verify(function_ref<InFlightDiagnostic()> emitError, Devic
                                     {"subgroup_size", subgroup, 1},
                                     {"shared_memory_bytes", sharedBytes, 4096},
                                     {"max_workgroup_threads", workgroupThreads, 64},
-                                    {"max_workgroups", workgroups, 1}})
+                                    {"max_workgroups", workgroups, 1},
+                                    {"multiprocessors", multiprocessors, 1},
+                                    {"forced_tile", tile, 0},
+                                    {"forced_parts", parts, 0}})
     if (value < least || value > INT32_MAX)
       return emitError() << name << " must be from " << least << " to " << INT32_MAX;
   if (vectorBits > 4096 || !llvm::isPowerOf2_64(subgroup))

@@ -127,8 +127,7 @@ def test_state_stays_on_the_device(moved):
     for position in torch.tensor([[3], [63], [3]], device="cuda"):
         key = randn(1, 32)
         assert_matches((compiled(key, position), model.keys), (eager(key, position), eager.keys))
-    # Only the status word.
-    assert set(moved) == {4}
+    assert not moved
 
 
 def test_a_model_on_cuda_is_saved_and_loaded(tmp_path):

@@ -13,9 +13,7 @@ from e2e_testing.harness import spirv
 from e2e_testing.harness.cuda_stand_in import launches
 from e2e_testing.harness.matching import assert_matches
 from e2e_testing.harness.ptx import assemble
-from torch_kiln._compiler.backend.targets import Description, Toolchain, toolchain_for
 from torch_kiln._runtime import hardware
-from torch_kiln._support.kiln_opt import LINALG_PIPELINE
 
 ROWS = torch.arange(1.0, 25).view(6, 4) / 8
 SOME_ROWS = ROWS * torch.tensor([1, -1, -1, 1, 1, -1])[:, None]
@@ -171,21 +169,16 @@ def test_an_empty_selection_on_vulkan(model, target):
 def half_products(x):
     rows = F.pad(selected(x), (0, 12), value=0.5).half()
     square = rows[:, :, None] * rows[:, None]
-    return rows @ torch.ones(16, 40).half(), rows @ rows.T, square @ square
+    return rows @ torch.ones(16, 40).half(), rows @ rows.T, square @ square, rows.T @ rows
 
 
 def test_an_empty_selection_launches_no_empty_grid():
     compiled = torch_kiln.compile(half_products, (ROWS,), backend="cuda", target="sm_80")
-    assert sum("matmul" in kernel for kernel in launches(compiled, [-ROWS])) == 3
+    assert sum("matmul" in kernel for kernel in launches(compiled, [-ROWS])) == 4
 
 
-def test_the_form_for_tensor_cores_takes_no_rows(monkeypatch):
-    """The stand-in computes nothing, so the CPU runs that form."""
-    target = Description("cpu", (*toolchain_for("cpu").description.features, "mma_f16")).attaching_pass
-    tiling = "func.func(kiln-narrow-contractions,kiln-tile-for-tensor-cores,canonicalize)"
-    passes = f"{target},{LINALG_PIPELINE},{tiling},kiln-emit-ungrouped,canonicalize"
-    monkeypatch.setattr(Toolchain, "pipeline", lambda _: passes)
-    compiled = torch_kiln.compile(half_products, (ROWS,))
+def test_tiles_take_an_empty_selection():
+    compiled = torch_kiln.compile(half_products, (ROWS,), backend="vulkan")
     for x in -ROWS, SOME_ROWS:
         assert_matches(compiled(x), half_products(x))
 

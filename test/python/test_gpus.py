@@ -1,7 +1,6 @@
 """Targets, drivers and the rules for dtypes. Vulkan runs on whatever device there is."""
 
 import contextlib
-import dataclasses
 import gc
 import os
 import subprocess
@@ -14,7 +13,6 @@ import torch
 import torch_kiln
 from e2e_testing.harness.matching import assert_matches
 from e2e_testing.harness.ptx import assemble
-from torch_kiln._compiler.backend.targets import toolchain_for
 from torch_kiln._runtime import hardware
 from torch_kiln._runtime.devices import Device
 
@@ -117,27 +115,6 @@ def test_half_precision_matmul_of_dynamic_size_reaches_tensor_cores():
     assert "mma.sync" in assemble(for_cuda(layer, x, target="sm_80", dynamic_shapes=dynamic))
 
 
-@pytest.mark.parametrize(
-    ("build", "shape"),
-    [
-        (lambda: torch.nn.Linear(50, 37), (3, 11, 50)),
-        (lambda: torch.nn.Conv2d(6, 34, 3, stride=2, padding=1, groups=2), (2, 6, 9, 11)),
-        (lambda: lambda x: x @ x.mT, (2, 3, 17, 33)),
-    ],
-    ids=["linear", "convolution", "batched"],
-)
-def test_the_form_for_tensor_cores_gives_the_same_values(build, shape, monkeypatch, tmp_path):
-    """Any Vulkan device can run that form, if without tensor cores."""
-    own = toolchain_for("vulkan")
-    features = (*own.description.features, "mma_f16")
-    tiling = dataclasses.replace(own, description=dataclasses.replace(own.description, features=features))
-    monkeypatch.setattr("torch_kiln._compiler.compile.toolchain_for", lambda *_: tiling)
-    model, x = build(), torch.randn(shape).half()
-    model = model.half().requires_grad_(False) if isinstance(model, torch.nn.Module) else model
-    assert_matches(torch_kiln.compile(model, backend="vulkan", keep_ir=tmp_path)(x), model(x))
-    assert "kiln.tensor_cores" in next(tmp_path.glob("*kernels.mlir")).read_text()
-
-
 @pytest.mark.parametrize("backend", ["vulkan", pytest.param("cuda", marks=pytest.mark.cuda)])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("rows", [64, 50])
@@ -157,13 +134,11 @@ def test_half_precision_matmul_uses_cooperative_matrices(target):
     assert "cooperative_matrix" in target_of(compiled).features
 
 
-def test_float32_matmul_keeps_its_precision_and_no_cpu_packing(tmp_path):
-    layer = torch.nn.Linear(256, 128)
-    compiled = for_cuda(layer, torch.ones(128, 256), target="sm_80", keep_ir=tmp_path)
-    assert "mma" not in assemble(compiled).replace("comma", "")
-    assert "vector." not in next(tmp_path.glob("*kernels.mlir")).read_text()
-    stored = compiled._main_program().code.parameters.values()
-    assert sorted(weight.shape for weight in stored) == [(128,), (256, 128)]
+def test_float32_matmul_keeps_its_precision_and_its_weights_run_along_k():
+    weight = torch.ones(256, 128)
+    compiled = for_cuda(lambda x: x @ weight, torch.ones(128, 256), target="sm_80")
+    assert "mma." not in assemble(compiled)
+    assert [x.shape for x in compiled._main_program().code.parameters.values()] == [(128, 256)]
 
 
 @pytest.mark.parametrize(

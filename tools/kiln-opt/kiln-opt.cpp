@@ -41,14 +41,14 @@ static void giveThreadsLargeStacks() {
 
 int main(int argc, char **argv) {
   DialectRegistry registry;
-  registry
-      .insert<affine::AffineDialect, arith::ArithDialect, cf::ControlFlowDialect,
-              complex::ComplexDialect, func::FuncDialect, linalg::LinalgDialect, math::MathDialect,
-              memref::MemRefDialect, scf::SCFDialect, tensor::TensorDialect, tosa::TosaDialect,
-              vector::VectorDialect, kiln::KilnDialect, kiln::torch::TorchDialect,
-              kiln::torch::TorchConversionDialect, kiln::iree::CodegenDialect,
-              kiln::iree::FlowDialect, kiln::iree::GpuDialect, kiln::iree::HalDialect,
-              kiln::iree::LlvmDialect, kiln::iree::StreamDialect, kiln::iree::UtilDialect>();
+  registry.insert<affine::AffineDialect, arith::ArithDialect, cf::ControlFlowDialect,
+                  complex::ComplexDialect, func::FuncDialect, linalg::LinalgDialect,
+                  math::MathDialect, memref::MemRefDialect, scf::SCFDialect, tensor::TensorDialect,
+                  tosa::TosaDialect, vector::VectorDialect, kiln::KilnDialect,
+                  kiln::torch::TorchDialect, kiln::torch::TorchConversionDialect,
+                  kiln::iree::CodegenDialect, kiln::iree::FlowDialect, kiln::iree::GpuDialect,
+                  kiln::iree::NvgpuDialect, kiln::iree::NvvmDialect, kiln::iree::HalDialect,
+                  kiln::iree::LlvmDialect, kiln::iree::StreamDialect, kiln::iree::UtilDialect>();
   func::registerInlinerExtension(registry);
   tensor::registerInferTypeOpInterfaceExternalModels(registry);
 

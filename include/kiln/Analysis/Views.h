@@ -15,8 +15,6 @@ constexpr StringLiteral kNibblesAttribute = "kiln.nibbles";
 constexpr StringLiteral kDequantisesAttribute = "kiln.dequantises";
 /// Marks the function that computes weights at compile time.
 constexpr StringLiteral kPrepareAttribute = "kiln.prepare";
-/// Marks the matmuls that IREE compiles for a GPU.
-constexpr StringLiteral kTensorCoresAttribute = "kiln.tensor_cores";
 /// Marks a function argument that may be overwritten, with the number of its new value's result.
 constexpr StringLiteral kUpdatedAttribute = "kiln.updated_by";
 /// Marks the op that stands for the status word, until the checks have been gathered into one.

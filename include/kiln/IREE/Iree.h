@@ -21,11 +21,14 @@ template <const StringLiteral &prefix> struct OpenDialect : Dialect {
 };
 
 inline constexpr StringLiteral kCodegen = "iree_codegen", kFlow = "flow", kGpu = "gpu",
-                               kHal = "hal", kLlvm = "llvm", kStream = "stream", kUtil = "util";
+                               kHal = "hal", kLlvm = "llvm", kNvgpu = "nvgpu", kNvvm = "nvvm",
+                               kStream = "stream", kUtil = "util";
 using FlowDialect = OpenDialect<kFlow>;
 
 using HalDialect = OpenDialect<kHal>;
 using LlvmDialect = OpenDialect<kLlvm>;
+using NvgpuDialect = OpenDialect<kNvgpu>;
+using NvvmDialect = OpenDialect<kNvvm>;
 using StreamDialect = OpenDialect<kStream>;
 using UtilDialect = OpenDialect<kUtil>;
 

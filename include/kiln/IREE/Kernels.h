@@ -11,11 +11,17 @@ public:
   /// A flat memref over the elements of an input tensor, or of the first result for null.
   Value memory(Value tensor);
   Value result(size_t number);
+  /// The same input as i32, for copies that do not look at its elements.
+  Value words(Value tensor);
   /// Memory that belongs to the thread.
   Value scratch(int64_t count, Type element);
   /// Bools are widened and narrowed on the way.
   Value load(Value memory, const Size &position, Type element);
   void store(Value element, Value memory, const Size &position);
+  /// The same for `count` elements in a row, a power of two that divides `position`. On CUDA each
+  /// 16 bytes take one instruction, and `loadRun` gives one vector.
+  SmallVector<Value> loadRun(Value memory, const Size &position, int64_t count, Type element);
+  void storeRun(ValueRange elements, Value memory, const Size &position);
   /// A number that the host computed.
   Value importNumber(Value number);
   Size import(const Size &size);
@@ -26,6 +32,9 @@ public:
   Shape unflatten(Size flat, ArrayRef<Size> extents);
   /// Builds a loop, and goes on inside it.
   scf::ForOp enterLoop(const Size &first, const Size &end, const Size &step = 1);
+  Value isBelow(const Size &lhs, const Size &rhs);
+  /// Builds a branch, and goes on where `lhs` is below `rhs`.
+  scf::IfOp enterIfBelow(const Size &lhs, const Size &rhs);
   /// Builds ops that come before all of the kernel's loops.
   ImplicitLocOpBuilder atStart() { return {getLoc(), start}; }
 
@@ -38,6 +47,7 @@ private:
   KernelBody(Location loc, Block *block, ArrayRef<Buffer> buffers, size_t inputs, Target target);
   Type stored(Type element);
   Value memoryOf(size_t buffer);
+  Value subspan(Value binding, const Size &count, Type element);
   /// Replaces the arguments for the host's numbers with one for a table of them.
   void readNumbersFromTable();
 
@@ -81,6 +91,9 @@ private:
   size_t nextNumber;
   llvm::StringMap<StringAttr> namesByText;
 };
+
+/// With each vector taken apart.
+SmallVector<Value> scalarsOf(ImplicitLocOpBuilder &b, ValueRange values);
 
 inline int64_t bytesOfElement(RankedTensorType type) {
   Type element = type.getElementType();

@@ -15,7 +15,7 @@ def Kiln_Target : AttrDef<Kiln_Dialect, "Target"> {
   let parameters = (ins
     EnumParameter<Kiln_Device>:$device,
     // A CPU's architecture and instruction sets, by Linux's names. A GPU's dtypes, "shuffle", and
-    // what its tensor cores take, like "mma_f16".
+    // its kind of tensor cores: "mma_sync" or "cooperative_matrix".
     OptionalParameter<"mlir::ArrayAttr">:$features,
     // Of one kernel.
     Kiln_Count<"16">:$max_buffers,
@@ -31,7 +31,11 @@ def Kiln_Target : AttrDef<Kiln_Dialect, "Target"> {
     Kiln_Count<"32">:$subgroup_size,
     Kiln_Count<"16384">:$shared_memory_bytes,
     Kiln_Count<"128">:$max_workgroup_threads,
-    Kiln_Count<"65535">:$max_workgroups
+    Kiln_Count<"65535">:$max_workgroups,
+    Kiln_Count<"16">:$multiprocessors,
+    // For tuning and tests: the only row of the table of tiles to use, from 1, and the parts of K.
+    Kiln_Count<"0">:$forced_tile,
+    Kiln_Count<"0">:$forced_parts
   );
   let assemblyFormat = "`<` struct(params) `>`";
   let genVerifyDecl = 1;

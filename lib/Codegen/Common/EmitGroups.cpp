@@ -19,7 +19,7 @@ static Values emitGroup(const KernelContext &context, GroupOp op) {
   case GroupKind::Contraction:
   case GroupKind::Pooling:
   case GroupKind::Elementwise:
-    return onCpu(ContractionGroup::of(views, op));
+    return onEither(ContractionGroup::of(views, op));
   case GroupKind::RowReduction:
     return onEither(RowReductionGroup::of(views, op));
   case GroupKind::Attention:

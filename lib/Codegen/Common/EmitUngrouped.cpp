@@ -1,7 +1,7 @@
 // Gives each op outside the fusion plan's groups a kernel of scalar code.
 //
-// IREE's own code generators fail on many valid ops, and get some wrong in silence. So they see
-// only the matmuls that suit tensor cores.
+// IREE's own code generators fail on many valid ops, and get some wrong in silence. So none is
+// used.
 #include "kiln/Codegen/Common/ScalarKernels.h"
 #include "kiln/Passes.h"
 
@@ -68,9 +68,7 @@ struct EmitUngrouped : impl::EmitUngroupedBase<EmitUngrouped> {
           bool startsSum = llvm::any_of(op->getUsers(), llvm::IsaPred<linalg::LinalgOp>);
           return startsSum ? Value() : emitLinalg(context, op);
         })
-        .Case([&](linalg::LinalgOp op) {
-          return op->hasAttr(kTensorCoresAttribute) ? Value() : emitLinalg(context, op);
-        })
+        .Case([&](linalg::LinalgOp op) { return emitLinalg(context, op); })
         .Case([&](scf::ForOp op) { return emitUpdateLoop(context, op); })
         .Case([&](tensor::ConcatOp op) { return emitConcat(context, op); })
         .Case([&](tensor::PadOp op) { return emitPad(context, op); })

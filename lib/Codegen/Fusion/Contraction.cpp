@@ -3,6 +3,19 @@
 
 namespace kiln {
 
+SmallVector<iree::Buffer> ContractionGroup::buffers() const {
+  SmallVector<iree::Buffer> all;
+  auto add = [&](const Stage &stage) {
+    for (int64_t input : stage.sources)
+      if (input >= 0)
+        all.push_back(inputs[input].buffer);
+  };
+  if (reduction)
+    add(*reduction);
+  llvm::for_each(epilogue, add);
+  return all;
+}
+
 Loops ContractionGroup::parallelLoops() const {
   Loops loops;
   for (const Loops &dim : resultDims)

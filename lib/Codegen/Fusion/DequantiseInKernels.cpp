@@ -241,7 +241,7 @@ struct DequantiseInKernels : impl::DequantiseInKernelsBase<DequantiseInKernels> 
     });
     getOperation().walk([](linalg::GenericOp op) {
       if (op.getNumReductionLoops() == 0 || op.getNumDpsInputs() != 2 || op.getNumResults() != 1 ||
-          op.hasIndexSemantics() || op->hasAttr(kTensorCoresAttribute))
+          op.hasIndexSemantics())
         return;
       // The image of a convolution is read through a window, and so is not the RHS.
       for (unsigned operand : {1, 0})

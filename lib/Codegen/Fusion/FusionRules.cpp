@@ -2,6 +2,7 @@
 #include "Planner.h"
 #include "kiln/Codegen/Fusion/Attention.h"
 #include "kiln/Codegen/Fusion/DepthFirst.h"
+#include "kiln/Codegen/GPU/Schedule.h"
 
 #include <map>
 
@@ -12,7 +13,7 @@ constexpr size_t kMostRowSteps = 12;
 
 static std::optional<Fusion> fuseEpilogue(const Planner &planner, linalg::GenericOp root) {
   std::optional<ContractionGroup> group = ContractionGroup::from(planner.views, root);
-  if (!group)
+  if (!group || !(planner.target.isCpu() || suitsGpu(*group, planner.target)))
     return std::nullopt;
   GroupKind kind = group->rhs         ? GroupKind::Contraction
                    : group->reduction ? GroupKind::Pooling
@@ -83,7 +84,7 @@ template <typename Root> struct FusionRule {
 
 // The first rule that matches is taken.
 constexpr FusionRule<linalg::GenericOp> kRulesForOps[] = {
-    {fuseEpilogue, true, false},
+    {fuseEpilogue, true, true},
     {fuseRows, true, true},
 };
 constexpr FusionRule<GroupOp> kRulesForGroups[] = {

@@ -2,6 +2,36 @@
 
 namespace kiln {
 
+Values asWords(ImplicitLocOpBuilder &b, ValueRange elements) {
+  Values words;
+  for (int64_t count = elementsInWord(elements[0].getType()); !elements.empty();
+       elements = elements.drop_front(count)) {
+    if (count == 1) {
+      words.push_back(b.createOrFold<arith::BitcastOp>(b.getI32Type(), elements[0]));
+      continue;
+    }
+    Value parts = vector::FromElementsOp::create(b, VectorType::get(count, elements[0].getType()),
+                                                 elements.take_front(count));
+    Value word = vector::BitCastOp::create(b, VectorType::get(1, b.getI32Type()), parts);
+    words.push_back(vector::ExtractOp::create(b, word, 0));
+  }
+  return words;
+}
+
+Values loadWords(iree::KernelBody &b, Value memory, const Size &position, int64_t count,
+                 Type type) {
+  return llvm::map_to_vector(
+      iree::scalarsOf(b, b.loadRun(memory, position, count, b.getI32Type())),
+      [&](Value word) { return b.createOrFold<arith::BitcastOp>(type, word); });
+}
+
+Values added(ImplicitLocOpBuilder &b, Values lhs, ValueRange rhs) {
+  for (auto [sum, term] : llvm::zip(lhs, rhs))
+    sum = sum.getType().isInteger() ? Value(arith::AddIOp::create(b, sum, term))
+                                    : arith::AddFOp::create(b, sum, term);
+  return lhs;
+}
+
 static Size threadId(iree::KernelBody &b) {
   ImplicitLocOpBuilder first = b.atStart();
   return {b, iree::createOp(first, "gpu.thread_id", {}, b.getIndexType(),
@@ -27,10 +57,30 @@ Value Workgroup::shared(int64_t count, Type element) {
     llvm::report_fatal_error("a kernel takes more shared memory than its target has");
   ImplicitLocOpBuilder first = b.atStart();
   Attribute space = iree::GpuDialect::Space::get(b.getContext());
-  return memref::AllocOp::create(first, MemRefType::get(count, element, AffineMap(), space));
+  return memref::AllocOp::create(first, MemRefType::get(count, element, AffineMap(), space),
+                                 b.getI64IntegerAttr(4 * kChunkWords));
 }
 
 void Workgroup::barrier() { iree::createOp(b, "gpu.barrier"); }
+
+void Workgroup::copyAsync(Value source, const Size &from, Value shared, const Size &to,
+                          Value exists) {
+  Type token = OpaqueType::get(b.getStringAttr(iree::kNvgpu), "device.async.token");
+  Value count =
+      arith::SelectOp::create(b, exists, Size(kChunkWords).materialize(b), Size(0).materialize(b));
+  iree::createOp(b, "nvgpu.device_async_copy",
+                 {shared, to.materialize(b), source, from.materialize(b), count}, token,
+                 {{"dstElements", b.getIndexAttr(kChunkWords)},
+                  {"bypassL1", b.getUnitAttr()},
+                  {"operandSegmentSizes", b.getDenseI32ArrayAttr({1, 1, 1, 1, 1})}});
+}
+
+void Workgroup::commitCopies() { iree::createOp(b, "nvvm.cp.async.commit.group"); }
+
+void Workgroup::awaitCopies(int64_t pending) {
+  iree::createOp(b, "nvvm.cp.async.wait.group", {}, {},
+                 {{"n", b.getI32IntegerAttr(static_cast<int32_t>(pending))}});
+}
 
 Value Workgroup::shuffleXor(Value value, int64_t mask) {
   auto number = [&](int64_t x) -> Value { return arith::ConstantIntOp::create(b, x, 32); };
@@ -78,7 +128,8 @@ Values dispatchWorkgroups(const KernelContext &context, StringRef name, const Si
   Size workgroups = max(min(items, context.target().getMaxWorkgroups()), 1);
   auto emitItems = [&](iree::KernelBody &b) {
     Workgroup workgroup(b, threads);
-    b.item = {b, b.enterLoop(b.item, b.import(items), b.import(workgroups)).getInductionVar()};
+    if (!workgroups.sameAs(items))
+      b.item = {b, b.enterLoop(b.item, b.import(items), b.import(workgroups)).getInductionVar()};
     emit(workgroup);
   };
   return context.kernels.dispatch(context.b, name, {workgroups, threads}, inputs, results,
@@ -88,16 +139,16 @@ Values dispatchWorkgroups(const KernelContext &context, StringRef name, const Si
 Values dispatchThreads(const KernelContext &context, StringRef name, const Size &items,
                        ArrayRef<iree::Buffer> inputs, ArrayRef<iree::Buffer> results,
                        function_ref<void(iree::KernelBody &)> emit) {
-  constexpr int64_t kThreads = 64;
+  // Small workgroups spread over more multiprocessors, and large ones are quicker to start.
+  bool areFew = items.isStatic() && items.staticValue() < 1 << 16;
+  int64_t threads = areFew ? 64 : std::min<int64_t>(context.target().getMaxWorkgroupThreads(), 256);
   auto emitThread = [&](Workgroup &workgroup) {
     iree::KernelBody &b = workgroup.b;
-    b.item = b.item * kThreads + workgroup.thread;
-    Value exists = arith::CmpIOp::create(b, arith::CmpIPredicate::slt, b.item.materialize(b),
-                                         b.import(items).materialize(b));
-    b.setInsertionPointToStart(scf::IfOp::create(b, exists).thenBlock());
+    b.item = b.item * threads + workgroup.thread;
+    b.enterIfBelow(b.item, b.import(items));
     emit(b);
   };
-  return dispatchWorkgroups(context, name, ceilDiv(items, kThreads), kThreads, inputs, results,
+  return dispatchWorkgroups(context, name, ceilDiv(items, threads), threads, inputs, results,
                             emitThread);
 }
 

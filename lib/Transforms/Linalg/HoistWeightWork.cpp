@@ -19,15 +19,6 @@ static int64_t bytesOf(Value value) {
   return type.getNumElements() * llvm::divideCeilSigned(type.getElementTypeBitWidth(), 8);
 }
 
-static void lookUpInTransposes(func::FuncOp function) {
-  for (auto op : llvm::to_vector(function.front().getOps<linalg::TransposeOp>()))
-    if (isWeight(op.getInput()) && op.getInit().getDefiningOp<tensor::EmptyOp>() &&
-        op.getInit().getType().hasStaticShape())
-      lookUpInCopy(op.getInput(), op, [&](auto &, const Shape &at) -> Shape {
-        return applyPermutation(ArrayRef(at), op.getPermutation());
-      });
-}
-
 namespace {
 
 class Hoister {
@@ -206,8 +197,7 @@ struct HoistWeightWork : impl::HoistWeightWorkBase<HoistWeightWork> {
       b.setInsertionPointToEnd(prepare.addEntryBlock());
       func::ReturnOp::create(b, forward.getLoc());
     }
-    if (shareTables)
-      lookUpInTransposes(forward);
+
     Hoister(forward, prepare, keepViews, keepHalves).run();
     if (prepare.getNumResults() == 0)
       prepare.erase();

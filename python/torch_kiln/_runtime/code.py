@@ -191,7 +191,8 @@ class Code:
                 limit.push_int(vulkan_gpus()[0].buffer_bytes)
                 context.invoke(set_limit, limit, iree.VmVariantList(0))
             function, size = map(module.lookup_function, (self.entry, self._size_entry))
-            workspace = Workspace(device, context, size) if self.takes_workspace else None
+            with device.in_use():
+                workspace = Workspace(device, context, size) if self.takes_workspace else None
             session = _Session(device, context, function, threading.Lock(), workspace)
             return self._sessions.setdefault(key, session)
 
@@ -279,7 +280,9 @@ class Code:
             for i in convention.outputs
         ]
         if convention.checks:
-            written.append(arrays.empty((), "int32"))
+            # Reading it from torch's memory is much quicker than through memory allocated for it.
+            place = next((x.device for x in inputs if arrays.is_array(x) and arrays.is_on_gpu(x)), None)
+            written.append(arrays.empty((), "int32", place))
         buffers = [None if array is None else device.buffer_for(array) for array in written]
         passed = [*read, *(buffer for buffer in buffers if buffer is not None)]
         device.await_writers(array for array in [*inputs, *written] if arrays.is_array(array))

@@ -35,7 +35,7 @@ class Workspace:
         weakref.finalize(self, self._free.clear).atexit = False
 
     def _allocate(self, size: int) -> Any:
-        return self._device.view(arrays.empty((size,), "uint8")).get_buffer()
+        return self._device.buffer_for(arrays.empty((size,), "uint8"))
 
     def _measure(self, passed: Sequence[Any]) -> None:
         shapes = [x.shape for x in passed if isinstance(x, iree.HalBufferView)]

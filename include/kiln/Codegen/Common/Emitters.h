@@ -12,6 +12,7 @@ Values emitOnCpu(const KernelContext &context, const RowReductionGroup &group);
 Values emitOnCpu(const KernelContext &context, AttentionGroup group);
 Values emitOnCpu(const KernelContext &context, const DepthFirstGroup &group);
 
+Values emitOnGpu(const KernelContext &context, ContractionGroup group);
 Values emitOnGpu(const KernelContext &context, const RowReductionGroup &group);
 
 } // namespace kiln

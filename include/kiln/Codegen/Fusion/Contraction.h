@@ -35,6 +35,8 @@ struct ContractionGroup {
   }
   /// Whether the LHS is `tensor`, and no other input is made of that.
   bool readsOnlyAsLhs(Value tensor) const;
+  /// Those that its stages read.
+  SmallVector<iree::Buffer> buffers() const;
   Loops parallelLoops() const;
   Size iterations(const Loops &loops) const;
 

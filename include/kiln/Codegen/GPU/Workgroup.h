@@ -5,6 +5,17 @@
 
 namespace kiln {
 
+/// The 32-bit words that a thread reads or writes with one instruction.
+constexpr int64_t kChunkWords = 4;
+
+inline int64_t elementsInWord(Type element) { return 32 / element.getIntOrFloatBitWidth(); }
+/// The bits of the elements, which fill whole words, as i32.
+Values asWords(ImplicitLocOpBuilder &b, ValueRange elements);
+/// Reads a run of i32 as another type of that size.
+Values loadWords(iree::KernelBody &b, Value memory, const Size &position, int64_t count, Type type);
+/// Element by element, for floats or integers.
+Values added(ImplicitLocOpBuilder &b, Values lhs, ValueRange rhs);
+
 /// What the threads of one workgroup can do together. All of them must reach each call but
 /// `shared`.
 class Workgroup {
@@ -20,6 +31,13 @@ public:
   Value shared(int64_t count, Type element);
   /// Waits for all threads, and for their stores to shared memory.
   void barrier();
+  /// For a target with "async_copy": starts to copy a chunk of words to shared memory, or zeros
+  /// unless it `exists`. Only some threads need reach this.
+  void copyAsync(Value source, const Size &from, Value shared, const Size &to, Value exists);
+  /// Ends a group of this thread's copies.
+  void commitCopies();
+  /// Waits until only the last `pending` groups of this thread are under way.
+  void awaitCopies(int64_t pending);
   /// The 32-bit `value` of the thread whose number differs by the bits of `mask`, below `lanes`.
   Value shuffleXor(Value value, int64_t mask);
   /// Joins the `value` of all threads, and gives each the result.

@@ -22,7 +22,7 @@ from .targets import Toolchain, target_needed, toolchain_for
 
 def _code(lowered: str, entry: str, toolchain: Toolchain, **lists: Sequence[int]) -> Code:
     options = f"entry={entry}" + "".join(f" {name}={','.join(map(str, x))}" for name, x in lists.items() if x)
-    if entry == "forward" and toolchain.target.backend == "cpu":
+    if entry == "forward" and toolchain.target.backend != "vulkan":
         options += " workspace"
     passes = "kiln-keep-subnormals", f"kiln-runtime-interface{{{options}}}"
     source = kept(f"{entry}.mlir", run_pipeline(lowered, *passes))
@@ -44,7 +44,7 @@ def binary_without_workspace(code: Code) -> bytes:
         attributes["function_type"] = ir.TypeAttr.get(ir.FunctionType.get(inputs, function.type.results))
         attributes["arg_attrs"] = ir.ArrayAttr.get(list(attributes["arg_attrs"])[:-1])
         source = module.operation.get_asm(print_generic_op_form=True)
-    return compile_module(source, source, toolchain_for("cpu", code.target.name), "forward")
+    return compile_module(source, source, toolchain_for(code.target.backend, code.target.name), "forward")
 
 
 def _only_prepare(lowered: str) -> str | None:

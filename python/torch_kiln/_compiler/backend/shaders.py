@@ -26,7 +26,7 @@ def _enum(kind: str, value: str) -> Any:
 def _compute_as_written(function: Any) -> None:
     """Despite float controls, Mesa takes x - x for 0. A contraction's sums may still fuse."""
     name, ops = function.attributes["sym_name"].value, operations(function)
-    may_fuse = name.startswith("contract_") or "_matmul" in name
+    may_fuse = name.startswith("contract_")
     constants = {op.result for op in ops if op.name == "spirv.Constant"} if may_fuse else set()
     for op in ops:
         if op.name in _ARITHMETIC and not (may_fuse and constants.isdisjoint(op.operands)):

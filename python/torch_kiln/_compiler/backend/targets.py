@@ -28,6 +28,9 @@ class Description:
     subgroup_size: int | None = None
     shared_memory_bytes: int | None = None
     max_workgroup_threads: int | None = None
+    multiprocessors: int | None = None
+    forced_tile: int | None = None
+    forced_parts: int | None = None
 
     @property
     def attaching_pass(self) -> str:
@@ -126,8 +129,10 @@ _CUDA_NAMES = {
     "blackwell": 100,
 }
 _DEFAULT_CUDA = 80
-# What every GPU gives a kernel, so that the code also runs on later ones with less than sm_80.
-_CUDA_SHARED_BYTES = 49152
+# The shared memory that every GPU gives a kernel, and every one from sm_80 on.
+_CUDA_SHARED_BYTES, _LATER_SHARED_BYTES = 48 << 10, 99 << 10
+# Tiles are made small enough to fill a large GPU.
+_ASSUMED_MULTIPROCESSORS = 132
 
 
 def _cuda_capability(name: str | None) -> int:
@@ -148,14 +153,20 @@ def _cuda(name: str | None) -> Toolchain:
     if capability < _CUDA_TARGETS[0]:
         raise ArgumentError(f"sm_{capability} is too old; the oldest CUDA target is sm_{_CUDA_TARGETS[0]}")
     nearest = f"sm_{max(known for known in _CUDA_TARGETS if known <= capability)}"
+    shared = _LATER_SHARED_BYTES if capability >= 80 else _CUDA_SHARED_BYTES
     flags = (
         "--iree-hal-target-device=cuda",
         f"--iree-cuda-target={nearest}",
-        f"--iree-llvmgpu-shared-memory-limit={_CUDA_SHARED_BYTES}",
+        f"--iree-llvmgpu-shared-memory-limit={shared}",
     )
-    features = (*_DTYPE_FEATURES, "shuffle", *["mma_f16", "mma_bf16"] * (capability >= 80))
+    features = (*_DTYPE_FEATURES, "shuffle", *["mma_sync", "async_copy"] * (capability >= 80))
     description = Description(
-        "cuda", features, subgroup_size=32, shared_memory_bytes=_CUDA_SHARED_BYTES, max_workgroup_threads=1024
+        "cuda",
+        features,
+        subgroup_size=32,
+        shared_memory_bytes=shared,
+        max_workgroup_threads=1024,
+        multiprocessors=_ASSUMED_MULTIPROCESSORS,
     )
     return Toolchain(Target("cuda", nearest), description, flags)
 
@@ -241,13 +252,17 @@ def _vulkan(name: str | None) -> Toolchain:
     gpu = _vulkan_gpu(name)
     if not _VENDORS.get(gpu.vendor, ("", ""))[1]:
         gpu = dataclasses.replace(gpu, features=gpu.features - {"cooperative_matrix"})
-    needs = _DTYPE_FEATURES | {"shuffle": {f"subgroup{gpu.subgroup_size}"}, "mma_f16": {"cooperative_matrix"}}
+    needs = _DTYPE_FEATURES | {
+        "shuffle": {f"subgroup{gpu.subgroup_size}"},
+        "cooperative_matrix": {"cooperative_matrix"},
+    }
     description = Description(
         "vulkan",
         tuple(feature for feature, needed in needs.items() if needed <= gpu.features),
         subgroup_size=gpu.subgroup_size,
         shared_memory_bytes=gpu.shared_bytes,
         max_workgroup_threads=gpu.threads,
+        multiprocessors=_ASSUMED_MULTIPROCESSORS if gpu.vendor in (_NVIDIA, _AMD) else None,
     )
     return Toolchain(
         Target("vulkan", gpu.name, tuple(sorted(gpu.features))),

@@ -1,5 +1,8 @@
-// Takes the place of libcuda on a machine without a GPU. It keeps memory on the host and runs no
-// kernel, but refuses each call that breaks a limit which CUDA documents, and reports it.
+// Takes the place of libcuda on a machine without a GPU. It keeps memory on the host, and refuses
+// and reports each call that breaks a limit which CUDA documents. With KILN_RUN_KERNELS in the
+// environment, it interprets the kernels.
+#include "Machine.h"
+
 #include <cstdint>
 #include <cstdio>
 #include <cstdlib>
@@ -15,12 +18,9 @@ namespace {
 
 enum Status : int { Success = 0, InvalidValue = 1, InvalidContext = 201, NotSupported = 801 };
 
-constexpr int kSharedBytes = 48 << 10, kThreads = 1024, kGridRows = 65535;
+constexpr int kSharedBytes = 99 << 10, kThreads = 1024, kGridRows = 65535;
 
-struct Kernel {
-  std::string name;
-  int pointers;
-};
+const bool kRunsKernels = std::getenv("KILN_RUN_KERNELS");
 
 std::mutex mutex;
 std::map<const char *, size_t> allocations;
@@ -52,16 +52,23 @@ Status forget(char *address) {
   return Success;
 }
 
+/// What a kernel has not written is NaN, or zero if none runs.
+char *newMemory(size_t bytes) {
+  auto *memory = static_cast<char *>(std::calloc(bytes, 1));
+  std::memset(memory, -1, kRunsKernels ? bytes : 0);
+  return memory;
+}
+
 Status allocate(char **address, size_t bytes) {
   if (contexts.empty())
     return refuse("an allocation without a context", InvalidContext);
   if (bytes == 0)
     return refuse("an allocation of no bytes");
-  return remember(*address = static_cast<char *>(std::calloc(bytes, 1)), bytes);
+  return remember(*address = newMemory(bytes), bytes);
 }
 
 Status allocateFromPool(char **address, size_t bytes) {
-  *address = bytes == 0 ? nullptr : static_cast<char *>(std::calloc(bytes, 1));
+  *address = bytes == 0 ? nullptr : newMemory(bytes);
   return bytes == 0 ? Success : remember(*address, bytes);
 }
 
@@ -98,19 +105,15 @@ Status loadModule(std::string **module, const char *ptx) {
   return Success;
 }
 
-Status findKernel(Kernel **kernel, const std::string *ptx, const char *name) {
-  size_t start = ptx->find(std::string(".entry ") + name + "(");
-  if (start == std::string::npos)
-    return refuse(std::string("the missing kernel ") + name);
-  *kernel = new Kernel{name, 0};
-  std::istringstream words(ptx->substr(start, ptx->find(')', start) - start));
-  for (std::string word; words >> word;)
-    (*kernel)->pointers += word == ".ptr";
+Status findKernel(ptx::Program **kernel, const std::string *module, const char *name) try {
+  *kernel = new ptx::Program(*module, name, /*withBody=*/kRunsKernels);
   return Success;
+} catch (const std::exception &error) {
+  return refuse(error.what());
 }
 
-Status launch(const Kernel *kernel, unsigned x, unsigned y, unsigned z, unsigned width,
-              unsigned height, unsigned depth, unsigned sharedBytes, void *, void ***arguments) {
+Status launch(ptx::Program *kernel, unsigned x, unsigned y, unsigned z, unsigned width,
+              unsigned height, unsigned depth, unsigned sharedBytes, void *, void **arguments) try {
   std::ostringstream text;
   text << kernel->name << " on a grid of " << x << 'x' << y << 'x' << z;
   uint64_t threads = uint64_t{width} * height * depth;
@@ -118,12 +121,22 @@ Status launch(const Kernel *kernel, unsigned x, unsigned y, unsigned z, unsigned
     return refuse(text.str());
   if (threads == 0 || threads > kThreads || depth > 64 || sharedBytes > kSharedBytes)
     return refuse("the threads or shared memory of " + text.str());
-  // An empty tensor may have no address, or lie at the very end of an allocation.
-  for (int number = 0; number < kernel->pointers; ++number)
-    if (*arguments[number] && !isAllocated(*arguments[number], 0))
+  for (auto [slot, bytes, isPointer] : kernel->parameters) {
+    std::memcpy(&kernel->initial[slot], *arguments++, bytes);
+    // An empty tensor may have no address, or lie at the very end of an allocation.
+    auto *address = std::bit_cast<char *>(kernel->initial[slot]);
+    if (isPointer && address && !isAllocated(address, 0))
       return refuse("a pointer to no allocation, for " + text.str());
+  }
   std::printf("launched %s\n", text.str().c_str());
+  if (!kRunsKernels)
+    return Success;
+  ptx::Machine machine(*kernel, static_cast<int>(threads), sharedBytes, isAllocated);
+  for (unsigned block = 0; block < x; ++block)
+    machine.runBlock(block);
   return Success;
+} catch (const std::exception &error) {
+  return refuse(kernel->name + " has " + error.what());
 }
 
 Status describe(Status, const char **text) {
@@ -162,11 +175,11 @@ Status cuDeviceGetName(char *name, int length) {
   return Success;
 }
 
-/// Those of an sm_80, with no more shared memory than every GPU has.
+/// Those of an sm_80, with no more shared memory than every later GPU has.
 Status cuDeviceGetAttribute(int *value, int attribute) {
   static const std::map<int, int> known{
       {1, kThreads},  {2, kThreads},      {3, kThreads},     {4, 64},  {5, INT32_MAX},
-      {6, kGridRows}, {7, kGridRows},     {8, kSharedBytes}, {10, 32}, {75, 8},
+      {6, kGridRows}, {7, kGridRows},     {8, 48 << 10},     {10, 32}, {75, 8},
       {76, 0},        {81, kSharedBytes}, {97, kSharedBytes}};
   *value = known.contains(attribute) ? known.at(attribute) : 1;
   return Success;

@@ -1,0 +1,46 @@
+// How a contraction group is cut into tiles, one for each workgroup.
+#pragma once
+
+#include "kiln/Codegen/Fusion/Contraction.h"
+#include "kiln/Codegen/GPU/Microkernels.h"
+
+namespace kiln {
+
+/// A workgroup brings `rows` of the LHS and `columns` of the RHS into shared memory, `words` of K
+/// at a time. Its teams form a grid over the three, so those along K each get a part of every sum.
+struct GpuTile {
+  /// With one chunk of padding, neighbouring rows start in different banks.
+  int64_t stride() const { return words + kChunkWords; }
+  int64_t stageWords() const { return (rows + columns) * stride(); }
+  int64_t teams() const { return rowTeams * columnTeams * kTeams; }
+
+  int64_t rows, columns, words;
+  int64_t rowTeams, columnTeams, kTeams;
+};
+
+/// The parallel loops form a batch of matrices.
+struct GpuSchedule {
+  /// Nothing unless the group sums products, in matrices that are large enough for tiles.
+  static std::optional<GpuSchedule> of(const ContractionGroup &group, Target target);
+
+  Size rowTiles() const { return ceilDiv(rows, tile.rows); }
+  Size columnTiles() const { return ceilDiv(columns, tile.columns); }
+  bool hasEqualParts() const { return k.isStatic() && (k % partLength).is(0); }
+  /// The steps of K in one stage of shared memory.
+  int64_t stageLength() const { return tile.words * elementsInWord(factors[0].getType()); }
+
+  Loops batchLoops, rowLoops, columnLoops;
+  Size batches, rows, columns, k;
+  /// The values in the reduction's body that the microkernel multiplies, for each side.
+  std::array<Value, 2> factors;
+  const GpuMicrokernel *kernel = nullptr;
+  GpuTile tile{};
+  int64_t threads = 0;
+  /// Split-K: if there are few tiles, workgroups take parts of K, and a second kernel adds them up.
+  Size parts = 1, partLength;
+};
+
+/// Whether tiles suit the group, or else its reduction is short enough for one thread.
+bool suitsGpu(const ContractionGroup &group, Target target);
+
+} // namespace kiln

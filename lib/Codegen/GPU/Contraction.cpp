@@ -1,0 +1,159 @@
+// Chooses the kernels of a contraction group on a GPU, and the order of its loops and weights.
+#include "GroupCode.h"
+#include "kiln/Codegen/Common/Emitters.h"
+
+namespace kiln {
+
+/// Stores the RHS, if it is a weight, with its loops in the given order. The copy stands at the
+/// start of the function, from where it is hoisted.
+static void packWeight(const KernelContext &context, ContractionGroup &group, const Loops &order) {
+  View &view = group.inputs[*group.rhs];
+  auto varies = [&](int64_t loop) { return !view.strides[loop].is(0); };
+  Loops loops = llvm::filter_to_vector(order, varies);
+  Shape shape, strides;
+  for (int64_t loop : loops) {
+    shape.push_back(group.extents[loop]);
+    strides.push_back(view.strides[loop]);
+  }
+  RankedTensorType type = view.buffer.type;
+  if (!group.rhsIsWeight || loops.empty() || strides.back().is(1) || !type.hasStaticShape() ||
+      !product(shape).isStatic() || !view.offset.isStatic() ||
+      !ShapedType::isStaticShape(staticShape(strides)))
+    return;
+
+  auto b =
+      ImplicitLocOpBuilder::atBlockBegin(context.b.getLoc(), view.buffer.value.getParentBlock());
+  AffineExpr position = b.getAffineConstantExpr(view.offset.staticValue());
+  for (auto [dim, stride] : llvm::enumerate(strides))
+    position = position + b.getAffineDimExpr(dim) * stride.staticValue();
+  SmallVector<ReassociationIndices> all{llvm::to_vector<2>(llvm::seq(type.getRank()))};
+  Value flat = b.createOrFold<tensor::CollapseShapeOp>(view.buffer.value, all);
+  auto packed = type.clone(staticShape(shape));
+  auto copy = linalg::GenericOp::create(
+      b, packed, flat, Value(tensor::EmptyOp::create(b, packed, ValueRange())),
+      ArrayRef{AffineMap::get(loops.size(), 0, position), b.getMultiDimIdentityMap(loops.size())},
+      SmallVector<utils::IteratorType>(loops.size(), utils::IteratorType::parallel),
+      [&](OpBuilder &, Location, ValueRange values) { linalg::YieldOp::create(b, values[0]); });
+  view = {{copy.getResult(0), packed, shape}, 0, Shape(group.extents.size(), 0)};
+  for (auto [loop, stride] : llvm::zip(loops, contiguousStrides(shape)))
+    view.strides[loop] = stride;
+}
+
+/// K runs in the order of the LHS, so that channels come last in a convolution.
+static void sortReduction(ContractionGroup &group) {
+  auto stride = [&](int64_t loop) {
+    const Size &size = group.inputs[group.lhs()].strides[loop];
+    return size.isStatic() && !size.is(0) ? size.staticValue() : INT64_MAX;
+  };
+  llvm::stable_sort(group.reductionLoops,
+                    [&](int64_t lhs, int64_t rhs) { return stride(lhs) > stride(rhs); });
+}
+
+/// Fewer loops take fewer divisions to find an index.
+static Loops joined(ContractionGroup &group, const Loops &loops) {
+  SmallVector<const Shape *> strides{&group.output.strides};
+  for (const View &view : group.inputs)
+    strides.push_back(&view.strides);
+  return joinLoops(group.extents, loops, strides);
+}
+
+using Totals = function_ref<Values(const GroupCode &, const Shape &at, int64_t length)>;
+
+/// With a thread for each run of the result, and each element of its border.
+static Value emitRuns(const KernelContext &context, StringRef name, const ContractionGroup &group,
+                      Totals totals) {
+  int64_t length = runLength(group.extents[group.vectorLoop], kChunkWords);
+  Size runs = group.iterations(group.parallelLoops()) / length;
+  auto emit = [&](iree::KernelBody &b) {
+    GroupCode code(b, group);
+    if (group.border) {
+      scf::IfOp isInside = b.enterIfBelow(b.item, b.import(runs));
+      b.setInsertionPointToStart(isInside.elseBlock());
+      code.storeBorder(b.item - b.import(runs));
+      b.setInsertionPointToStart(isInside.thenBlock());
+    }
+    Shape at = code.moved(code.origin(), group.parallelLoops(), b.item * length);
+    code.finish(at, totals(code, at, length));
+  };
+  return dispatchThreads(context, name, runs + borderCount(group), group.buffers(),
+                         group.output.buffer, emit)[0];
+}
+
+/// Totals that start from the group's initial value, and take `count` steps.
+static Values reduced(const GroupCode &code, int64_t length, const Size &count,
+                      function_ref<Values(const Size &, Values)> next) {
+  iree::KernelBody &b = code.b;
+  auto body = [&](OpBuilder &, Location, Value index, ValueRange totals) {
+    scf::YieldOp::create(b, next(Size(b, index), totals));
+  };
+  return scf::ForOp::create(b, Size(0).materialize(b), b.import(count).materialize(b),
+                            Size(1).materialize(b),
+                            Values(length, arith::ConstantOp::create(b, code.group.initial)), body)
+      .getResults();
+}
+
+static Value emitWithoutTiles(const KernelContext &context, ContractionGroup group) {
+  if (group.rhs)
+    packWeight(context, group,
+               llvm::to_vector(llvm::concat<int64_t>(group.reductionLoops, group.parallelLoops())));
+  StringRef name = group.reduction ? "reduce_runs" : "map_runs";
+  Size steps = group.iterations(group.reductionLoops);
+  return emitRuns(
+      context, name, group, [&](const GroupCode &code, const Shape &at, int64_t length) {
+        if (!group.reduction)
+          return Values(length);
+        return reduced(code, length, steps, [&](const Size &step, const Values &totals) {
+          return code.evaluateRun(*group.reduction, code.moved(at, group.reductionLoops, step),
+                                  totals);
+        });
+      });
+}
+
+static Value emitInParts(const KernelContext &context, ContractionGroup group,
+                         const GpuSchedule &s) {
+  // The parts are one more loop, and their sums are stored without a border.
+  ContractionGroup parts = group;
+  Size count = 1;
+  for (Loops loops = group.parallelLoops(); int64_t loop : llvm::reverse(loops))
+    parts.output.strides[loop] = std::exchange(count, count * group.extents[loop]);
+  Shape shape{s.parts * count};
+  parts.output.buffer = {
+      {}, RankedTensorType::get(staticShape(shape), group.initial.getType()), shape};
+  parts.output.offset = 0;
+  parts.initial = context.b.getZeroAttr(group.initial.getType());
+  parts.epilogue.clear();
+  parts.border = nullptr;
+  parts.order.clear();
+  for (ContractionGroup *each : {&parts, &group}) {
+    each->extents.push_back(s.parts);
+    each->output.strides.push_back(each == &parts ? count : 0);
+    for (View &view : each->inputs)
+      view.strides.push_back(0);
+  }
+  parts.output.buffer.value = emitGpuTiles(context, parts, s);
+
+  int64_t sums = std::ssize(group.inputs);
+  group.inputs.push_back(parts.output);
+  group.reduction->sources = {sums};
+  return emitRuns(
+      context, "add_parts", group, [&](const GroupCode &code, Shape at, int64_t length) {
+        return reduced(code, length, s.parts, [&](const Size &part, const Values &totals) {
+          at.back() = part;
+          return added(code.b, totals, code.read(sums, at, length));
+        });
+      });
+}
+
+Values emitOnGpu(const KernelContext &context, ContractionGroup group) {
+  std::optional<GpuSchedule> s = GpuSchedule::of(group, context.target());
+  if (!s)
+    return {emitWithoutTiles(context, group)};
+  sortReduction(group);
+  packWeight(context, group,
+             llvm::to_vector(llvm::concat<int64_t>(group.parallelLoops(), group.reductionLoops)));
+  for (Loops *loops : {&s->batchLoops, &s->rowLoops, &s->columnLoops, &group.reductionLoops})
+    *loops = joined(group, *loops);
+  return {s->parts.is(1) ? emitGpuTiles(context, group, *s) : emitInParts(context, group, *s)};
+}
+
+} // namespace kiln

@@ -1,0 +1,52 @@
+// What every GPU kernel of a contraction group does: reading its inputs, and its epilogue.
+#pragma once
+
+#include "kiln/Codegen/GPU/Schedule.h"
+
+namespace kiln {
+
+/// A thread works on runs: so many steps of one loop that it can read them with one instruction.
+/// This is the longest, up to the power of two `most`, that divides the loop.
+int64_t runLength(const Size &extent, int64_t most);
+
+/// Whether each run along `loop` is contiguous, and starts at a multiple of its length.
+bool hasAlignedRuns(const ContractionGroup &group, const View &view, int64_t loop, int64_t length);
+
+/// The elements of the padding around the group's result. Corners count once for each dimension.
+Size borderCount(const ContractionGroup &group);
+
+/// A position `at` has one index for each loop of the group.
+class GroupCode {
+public:
+  GroupCode(iree::KernelBody &b, const ContractionGroup &group) : b(b), group(group) {}
+
+  Shape origin() const { return Shape(group.extents.size(), 0); }
+  /// `at`, moved to iteration `flat` of `loops`.
+  Shape moved(Shape at, const Loops &loops, const Size &flat) const;
+  /// How far `at` lies from the start of an input.
+  Size distance(int64_t input, const Shape &at) const;
+  /// A run along `loop`, from `distance` on, as one vector or as scalars.
+  Values fetch(int64_t input, const Size &distance, int64_t loop, int64_t length) const;
+  /// A run along the vector loop, as scalars.
+  Values read(int64_t input, const Shape &at, int64_t length) const;
+  /// Computes a value of a stage's body. `element` gives one of an input, and `carried` is the
+  /// value of the stage before, or a reduction's total.
+  Value evaluate(const Stage &stage, Value wanted, function_ref<Value(int64_t input)> element,
+                 Value carried = {}) const;
+  /// The stage's results for a run along the vector loop.
+  Values evaluateRun(const Stage &stage, const Shape &at, Values carried) const;
+  /// Takes a run of totals through the epilogue, and stores it.
+  void finish(const Shape &at, Values totals) const;
+  /// Does nothing for an `index` from borderCount on.
+  void storeBorder(Size index) const;
+
+  iree::KernelBody &b;
+  const ContractionGroup &group;
+};
+
+/// With a workgroup for each tile and each part of K. The result has the sums of the parts, one
+/// after the other.
+Value emitGpuTiles(const KernelContext &context, const ContractionGroup &group,
+                   const GpuSchedule &schedule);
+
+} // namespace kiln

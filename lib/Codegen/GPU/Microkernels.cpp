@@ -1,0 +1,148 @@
+#include "kiln/Codegen/GPU/Microkernels.h"
+
+namespace kiln {
+namespace {
+
+/// Each of 4 by 8 threads has one sum.
+struct MultiplyAdd : Multiplier {
+  MultiplyAdd() : Multiplier(4, 8, kChunkWords) {}
+
+  int64_t lanes(Target) const override { return mr * nr; }
+
+  Values zeros(const Team &team) const override {
+    return {arith::ConstantOp::create(team.b, team.b.getZeroAttr(team.sum))};
+  }
+
+  Values load(const Team &team, Side side, const Size &first, int64_t stride) const override {
+    Size row = team.b.unflatten(team.lane, {mr, nr})[side == Side::Rhs];
+    return loadWords(team.b, team.shared, first + row * stride, words, team.operand);
+  }
+
+  Values multiply(const Team &team, Values sums, ValueRange lhs, ValueRange rhs) const override {
+    iree::KernelBody &b = team.b;
+    for (auto [x, y] : llvm::zip(lhs, rhs))
+      sums[0] = team.sum.isInteger()
+                    ? Value(arith::AddIOp::create(b, sums[0], arith::MulIOp::create(b, x, y)))
+                    : math::FmaOp::create(b, x, y, sums[0]);
+    return sums;
+  }
+
+  void store(const Team &team, ValueRange sums, const Size &first, int64_t stride) const override {
+    Shape at = team.b.unflatten(team.lane, {mr, nr});
+    team.b.storeRun(asWords(team.b, sums), team.shared, first + at[0] * stride + at[1]);
+  }
+};
+
+/// Two of CUDA's mma.sync of 16 by 8, side by side. The PTX manual has the layout of their
+/// fragments.
+struct MmaSync : Multiplier {
+  MmaSync() : Multiplier(16, 16, 8) {}
+
+  Values zeros(const Team &team) const override {
+    Value zero = arith::ConstantOp::create(team.b, team.b.getZeroAttr(sumsType(team)));
+    return {zero, zero};
+  }
+
+  /// ldmatrix reads four blocks of 8 rows by 4 words, and each thread gives the address of a row.
+  Values load(const Team &team, Side side, const Size &first, int64_t stride) const override {
+    iree::KernelBody &b = team.b;
+    Shape at = b.unflatten(team.lane, {2, 2, 8});
+    bool isLhs = side == Side::Lhs;
+    Size position = first + (at[isLhs] * 8 + at[2]) * stride + at[!isLhs] * 4;
+    Value blocks =
+        iree::createOp(b, "nvgpu.ldmatrix", {team.shared, position.materialize(b)},
+                       VectorType::get({4, 1}, b.getI32Type()),
+                       {{"numTiles", b.getI32IntegerAttr(4)}, {"transpose", b.getBoolAttr(false)}})
+            ->getResult(0);
+    auto fragment = [&](int64_t start, int64_t count) -> Value {
+      Value part = vector::ExtractStridedSliceOp::create(b, blocks, ArrayRef(start),
+                                                         ArrayRef(count), ArrayRef<int64_t>{1});
+      return vector::BitCastOp::create(
+          b, VectorType::get({count, elementsInWord(team.operand)}, team.operand), part);
+    };
+    return isLhs ? Values{fragment(0, 4)} : Values{fragment(0, 2), fragment(2, 2)};
+  }
+
+  Values multiply(const Team &team, Values sums, ValueRange lhs, ValueRange rhs) const override {
+    Attribute shape = team.b.getI64ArrayAttr({16, 8, words * elementsInWord(team.operand)});
+    for (auto [half, columns] : llvm::zip(sums, rhs))
+      half = iree::createOp(team.b, "nvgpu.mma.sync", {lhs[0], columns, half}, sumsType(team),
+                            {{"mmaShape", shape}})
+                 ->getResult(0);
+    return sums;
+  }
+
+  void store(const Team &team, ValueRange sums, const Size &first, int64_t stride) const override {
+    iree::KernelBody &b = team.b;
+    Shape at = b.unflatten(team.lane, {8, 4});
+    for (int64_t half : {0, 1}) {
+      for (int64_t row : {0, 1}) {
+        auto sum = [&](int64_t column) -> Value {
+          return vector::ExtractOp::create(b, sums[half], ArrayRef<int64_t>{row, column});
+        };
+        b.storeRun(asWords(b, {sum(0), sum(1)}), team.shared,
+                   first + (at[0] + row * 8) * stride + half * 8 + at[1] * 2);
+      }
+    }
+  }
+
+  static VectorType sumsType(const Team &team) { return VectorType::get({2, 2}, team.sum); }
+};
+
+/// Vulkan's, whose fragments only the driver knows.
+struct CooperativeMatrix : Multiplier {
+  CooperativeMatrix() : Multiplier(16, 16, 8) {}
+
+  Values zeros(const Team &team) const override {
+    Value zero = arith::ConstantOp::create(team.b, team.b.getZeroAttr(team.sum));
+    return iree::createOp(team.b, "gpu.subgroup_mma_constant_matrix", zero, matrix(team.sum, 'C'))
+        ->getResults();
+  }
+
+  Values load(const Team &team, Side side, const Size &first, int64_t stride) const override {
+    iree::KernelBody &b = team.b;
+    NamedAttrList attributes;
+    attributes.set("leadDimension", b.getIndexAttr(stride));
+    if (side == Side::Rhs)
+      attributes.set("transpose", b.getUnitAttr());
+    return iree::createOp(b, "gpu.subgroup_mma_load_matrix", {team.shared, first.materialize(b)},
+                          matrix(team.operand, side == Side::Lhs ? 'A' : 'B'), attributes)
+        ->getResults();
+  }
+
+  Values multiply(const Team &team, Values sums, ValueRange lhs, ValueRange rhs) const override {
+    return iree::createOp(team.b, "gpu.subgroup_mma_compute", {lhs[0], rhs[0], sums[0]},
+                          sums[0].getType())
+        ->getResults();
+  }
+
+  void store(const Team &team, ValueRange sums, const Size &first, int64_t stride) const override {
+    iree::KernelBody &b = team.b;
+    iree::createOp(b, "gpu.subgroup_mma_store_matrix", {sums[0], team.shared, first.materialize(b)},
+                   {}, {{"leadDimension", b.getIndexAttr(stride)}});
+  }
+
+  static Type matrix(Type element, char role) {
+    return OpaqueType::get(StringAttr::get(element.getContext(), iree::kGpu),
+                           llvm::formatv("mma_matrix<16x16x{0}, \"{1}Op\">", element, role).str());
+  }
+};
+
+} // namespace
+
+ArrayRef<GpuMicrokernel> gpuMicrokernels() {
+  static const MultiplyAdd multiplyAdd;
+  static const MmaSync mmaSync;
+  static const CooperativeMatrix cooperativeMatrix;
+  static const GpuMicrokernel table[] = {
+      {"mma_f16", "mma_sync", "f16", "f32", &mmaSync, 512},
+      {"mma_bf16", "mma_sync", "bf16", "f32", &mmaSync, 512},
+      {"mma_i8", "mma_sync", "i8", "i32", &mmaSync, 512},
+      {"cooperative_f16", "cooperative_matrix", "f16", "f32", &cooperativeMatrix, 512},
+      {"f32", "", "f32", "f32", &multiplyAdd, 128},
+      {"i32", "", "i32", "i32", &multiplyAdd, 64},
+  };
+  return table;
+}
+
+} // namespace kiln
