@@ -22,7 +22,7 @@ from torch_kiln._runtime import arrays, hardware
 from torch_kiln._runtime.nesting import TreeResults
 from torch_kiln._runtime.weights import CodeWithoutWeights
 
-from ..harness.framework import Case, compile_case, inputs_of, on
+from ..harness.framework import Case, compile_case, inputs_of, on, save_for
 from .check import Call, CaseJob
 from .race import Compiled, Graph, ModelJob
 from .storage import Seeded, write_job
@@ -69,12 +69,12 @@ def pack_case(path: Path, case: Case, targets: Mapping[str, str]) -> None:
     files = {}
     for backend, target in targets.items():
         model, compiled = compile_case(case, on(backend, target=target))
+        all_inputs = [list(map(_repetitive, drawn)) for drawn in inputs_of(case)]
         with tempfile.TemporaryDirectory() as folder:
-            compiled.save(saved := Path(folder, "case.kiln"))
+            save_for(compiled, all_inputs, saved := Path(folder, "case.kiln"))
             files[backend] = _without_ir(saved)
     calls = []
-    for drawn in inputs_of(case):
-        inputs = list(map(_repetitive, drawn))
+    for inputs in all_inputs:
         changed = copy.deepcopy(inputs)
         calls.append(Call(inputs, copy.deepcopy(pytree.tree_leaves((model(*changed), changed)))))
     write_job(path, CaseJob(files, calls), {})

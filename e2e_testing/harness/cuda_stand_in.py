@@ -17,6 +17,7 @@ from torch.utils import _pytree as pytree
 from torch_kiln import Executable
 from torch_kiln._runtime import arrays
 
+from .framework import save_for
 from .matching import assert_matches
 
 _CALLER = """
@@ -45,7 +46,7 @@ def _call(compiled: Executable, calls: Sequence[Sequence[Any]], **variables: str
     """In another process. Gives what that prints, and what it pickles."""
     given = pickle.dumps(pytree.tree_map_only(torch.Tensor, _as_array, calls))
     with tempfile.TemporaryDirectory() as folder:
-        compiled.save(model := Path(folder, "model.kiln"))
+        save_for(compiled, calls, model := Path(folder, "model.kiln"))
         command = [sys.executable, "-c", _CALLER, model, results := Path(folder, "results")]
         variables = os.environ | variables | {"LD_LIBRARY_PATH": _driver().name}
         done = subprocess.run(command, input=given, env=variables, capture_output=True)

@@ -7,12 +7,14 @@ import copy
 import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch.export import Dim
 
 import torch_kiln
+from torch_kiln._frontend.capture.arguments import Arguments
 
 from .matching import assert_matches
 from .reference_model import on_reference_model
@@ -134,6 +136,13 @@ def inputs_of(tested: Case) -> list[list[torch.Tensor]]:
     """Others than the examples, at each set of dynamic sizes."""
     is_dynamic = any(isinstance(size, str) for x in tested.inputs for size in x.shape)
     return [[x.make(run) for x in tested.inputs] for run in range(3 if is_dynamic else 1)]
+
+
+def save_for(compiled: Any, calls: Sequence[Sequence[Any]], path: Path) -> None:
+    """With the code for each of the calls, none of which is run."""
+    for args in calls:
+        compiled.trace_for(Arguments.bind(compiled._signature, args, {}))
+    compiled.save(path)
 
 
 def run_case(tested: Case, target: str) -> None:

@@ -142,8 +142,9 @@ private:
     return address;
   }
 
-  char *global(Bits address, size_t bytes) const {
-    if (!isAllocated(std::bit_cast<char *>(aligned(address, bytes)), bytes))
+  /// LLVM may widen a load past the end of a tensor, which cannot fault since it is aligned.
+  char *global(Bits address, size_t bytes, bool isLoad) const {
+    if (!isAllocated(std::bit_cast<char *>(aligned(address, bytes)), isLoad ? 1 : bytes))
       throw std::runtime_error("an address in no allocation");
     return std::bit_cast<char *>(address);
   }
@@ -153,7 +154,8 @@ private:
     size_t size = op.types[0].width / 8, bytes = size * slots.size();
     Bits address = aligned(thread[op.operands[isLoad]], bytes);
     std::array<uint32_t, 8> words{};
-    char *memory = isShared ? reinterpret_cast<char *>(words.data()) : global(address, bytes);
+    char *memory =
+        isShared ? reinterpret_cast<char *>(words.data()) : global(address, bytes, isLoad);
     for (size_t at = 0; isShared && isLoad && 4 * at < bytes; ++at)
       words[at] = shared.read(aligned(address, 4) + 4 * at, thread.number);
     for (size_t at = 0; at < slots.size(); ++at) {
@@ -180,7 +182,7 @@ private:
     } else {
       size_t bytes = thread[x[2]], read = static_cast<uint32_t>(thread[x.back()]);
       std::array<uint32_t, 4> words{};
-      std::memcpy(words.data(), global(thread[x[1]], bytes), read);
+      std::memcpy(words.data(), global(thread[x[1]], bytes, /*isLoad=*/false), read);
       for (size_t at = 0; 4 * at < bytes; ++at) {
         Bits address = aligned(static_cast<uint32_t>(thread[x[0]]), bytes) + 4 * at;
         shared.startCopy(address, thread.number);

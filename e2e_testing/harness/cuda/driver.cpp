@@ -18,7 +18,7 @@ namespace {
 
 enum Status : int { Success = 0, InvalidValue = 1, InvalidContext = 201, NotSupported = 801 };
 
-constexpr int kSharedBytes = 99 << 10, kThreads = 1024, kGridRows = 65535;
+constexpr int kSharedBytes = 99 << 10, kThreads = 1024, kGridRows = 65535, kLongestLoad = 16;
 
 const bool kRunsKernels = std::getenv("KILN_RUN_KERNELS");
 
@@ -54,7 +54,7 @@ Status forget(char *address) {
 
 /// What a kernel has not written is NaN, or zero if none runs.
 char *newMemory(size_t bytes) {
-  auto *memory = static_cast<char *>(std::calloc(bytes, 1));
+  auto *memory = static_cast<char *>(std::calloc(bytes + kLongestLoad, 1));
   std::memset(memory, -1, kRunsKernels ? bytes : 0);
   return memory;
 }

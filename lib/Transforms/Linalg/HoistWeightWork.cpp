@@ -93,9 +93,10 @@ private:
 
   bool canRunAhead(Operation *op) {
     SetVector<Value> inputs = inputsOf(op);
+    bool runsOnHost = iree::isDispatch(op) && Target::of(op).isCpu();
     // The TOSA ops that a conversion has made so far are not yet valid on their own.
-    if (!(iree::isDispatch(op) || isMemoryEffectFree(op)) ||
-        op->getName().getDialectNamespace() == "tosa" || op->hasTrait<OpTrait::IsTerminator>() ||
+    if (!(runsOnHost || isMemoryEffectFree(op)) || op->getName().getDialectNamespace() == "tosa" ||
+        op->hasTrait<OpTrait::IsTerminator>() ||
         !llvm::all_of(inputs, [&](Value input) { return isKnown(input); }))
       return false;
     noteExpansion(op);

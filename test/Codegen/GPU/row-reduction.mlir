@@ -6,7 +6,7 @@
 // CHECK: "flow.dispatch"{{.*}}@row_reduction
 // CHECK-NEXT: return
 // CHECK: workgroup_size = [128, 1, 1]
-// CHECK: %[[PARTS:.*]] = memref.alloc() : memref<4xf32, #gpu.address_space<workgroup>>
+// CHECK: %[[PARTS:.*]] = memref.alloc() {{.*}}: memref<4xf32, #gpu.address_space<workgroup>>
 // CHECK-COUNT-5: "gpu.shuffle"
 // CHECK: memref.store {{.*}}, %[[PARTS]]
 // CHECK: "gpu.barrier"
