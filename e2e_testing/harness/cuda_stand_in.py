@@ -67,9 +67,12 @@ def launches(compiled: Executable, *calls: Sequence[Any]) -> list[str]:
     return [line.removeprefix("launched ") for line in _call(compiled, calls)[0].splitlines()]
 
 
+def interpreted(compiled: Executable, *calls: Sequence[Any]) -> list[tuple[list[Any], Sequence[Any]]]:
+    """The leaves of each call's result, and its arguments afterwards."""
+    return pytree.tree_map_only(np.ndarray, _as_tensor, _call(compiled, calls, KILN_RUN_KERNELS="1")[1])
+
+
+@torch.no_grad()
 def assert_interpreted_match(compiled: Executable, model: Any, *calls: Sequence[Any]) -> None:
-    """Compares the leaves of each call's result, and its arguments afterwards."""
-    _, results = _call(compiled, calls, KILN_RUN_KERNELS="1")
-    for actual, args in zip(pytree.tree_map_only(np.ndarray, _as_tensor, results), calls, strict=True):
-        with torch.no_grad():
-            assert_matches(actual, (pytree.tree_leaves(model(*args)), args))
+    for actual, args in zip(interpreted(compiled, *calls), calls, strict=True):
+        assert_matches(actual, (pytree.tree_leaves(model(*args)), args))

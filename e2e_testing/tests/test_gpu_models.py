@@ -5,8 +5,9 @@ import torch
 
 import torch_kiln
 
-from ..harness.cuda_stand_in import launches
+from ..harness.cuda_stand_in import interpreted, launches
 from ..harness.framework import randomized
+from ..harness.matching import relative_error
 from ..harness.ptx import assemble
 from ..models.workloads import WORKLOADS
 from .test_models import SLOW, TEXT_SIZES, assert_close, load, slow, small_cnn, small_decoder
@@ -39,6 +40,15 @@ def test_model_compiles_for_cuda(name):
     model, draw = load(name)
     compiled = torch_kiln.compile(model, (draw(),), backend="cuda", target="sm_80")
     assert ".entry" in assemble(compiled) and launches(compiled, [draw()])
+
+
+@pytest.mark.parametrize("name", ["mobilenet_v2", *slow(WORKLOADS.keys() - {"mobilenet_v2", "vit"})])
+def test_model_as_interpreted_ptx(name):
+    model, draw = load(name)
+    batch = small(draw())
+    compiled = torch_kiln.compile(model, (batch,), backend="cuda", target="sm_80")
+    (((result,), _),) = interpreted(compiled, [batch])
+    assert relative_error(result, model(batch).detach()) < 1e-4
 
 
 @pytest.mark.parametrize("backend", [*GPUS, "reference"])

@@ -24,8 +24,8 @@ constexpr GpuTile kGpuTiles[] = {
     {16, 16, 32, 1, 1, 4},
     {8, 8, 16, 1, 1, 2},
 };
-/// Their sums fit an int32 even for int8's largest products, which mma.sync would saturate.
-constexpr int64_t kLongestPart = 1 << 16;
+/// A longer sum would round small terms away, or saturate mma.sync's int32.
+constexpr int64_t kLongestPart = kMostThreadSteps;
 constexpr int64_t kMostParts = 4096, kShortestDynamicPart = 2048;
 
 static bool dependsOn(Value value, function_ref<bool(BlockArgument)> isWanted) {

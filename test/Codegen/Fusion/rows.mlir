@@ -58,8 +58,7 @@ func.func @short_rows(%x: !torch.vtensor<[64,4],f32>) -> !torch.vtensor<[64,4],f
 
 // It sums along the rows of both inputs, but is no row reduction.
 // CHECK-LABEL: func.func @matmul
-// CPU: kiln.group contraction
-// GPU-NOT: kiln.group row_reduction
+// CHECK: kiln.group contraction
 func.func @matmul(%x: !rows, %w: !rows) -> !rows {
   %none = torch.constant.none
   %0 = torch.aten.linear %x, %w, %none : !rows, !rows, !torch.none -> !rows
