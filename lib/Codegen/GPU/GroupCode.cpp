@@ -102,8 +102,8 @@ void GroupCode::finish(const Shape &at, Values totals) const {
   Size first = positionOf(b.import(view.offset), b.import(view.strides), at);
   if (hasAlignedRuns(group, view, group.vectorLoop, std::ssize(totals)))
     return b.storeRun(totals, b.memory({}), first);
-  for (auto [step, total] : llvm::enumerate(totals))
-    b.store(total, b.memory({}), first + b.import(view.strides[group.vectorLoop]) * step);
+  for (int64_t step : llvm::seq(std::ssize(totals)))
+    b.store(totals[step], b.memory({}), first + b.import(view.strides[group.vectorLoop]) * step);
 }
 
 void GroupCode::storeBorder(Size index) const {

@@ -191,8 +191,10 @@ Value emitGpuTiles(const KernelContext &context, const ContractionGroup &group,
   };
   std::string name =
       llvm::formatv("matmul_{0}_{1}x{2}", s.kernel->name, s.tile.rows, s.tile.columns);
-  return dispatchWorkgroups(context, name, tiles + ceilDiv(borderCount(group), borderShare),
-                            s.threads, group.buffers(), group.output.buffer, emit)[0];
+  Value result = dispatchWorkgroups(context, name, tiles + ceilDiv(borderCount(group), borderShare),
+                                    s.threads, group.buffers(), group.output.buffer, emit)[0];
+  noteOperations(result, s.batches * s.rows * s.columns * s.k * 2);
+  return result;
 }
 
 } // namespace kiln
