@@ -126,6 +126,10 @@ def UpdateInPlace : Pass<"kiln-update-in-place", "mlir::func::FuncOp"> {
   let dependentDialects = !listconcat(linalgDialects, ["kiln::iree::UtilDialect"]);
 }
 
+def StartFromInfinity : Pass<"kiln-start-from-infinity", "mlir::func::FuncOp"> {
+  let summary = "Mend the finite start and padding that MLIR gives TOSA's maxima and minima";
+}
+
 def FuseElementwise : CodegenPass<"kiln-fuse-elementwise", "func::FuncOp", ["mlir::affine::AffineDialect"]> {
   let summary = "Turn named linalg ops into generic ones, and fuse chains of elementwise ops";
 }

@@ -219,21 +219,6 @@ static Scalar expand(ImplicitLocOpBuilder &b, Operation *op, bool hasFloat64) {
   return wide.isPresent() ? wide.to(from) : wide;
 }
 
-/// MLIR's conversion of TOSA starts a search for an extreme from a finite number, which an
-/// infinity should not lose to.
-static void startFromInfinity(linalg::GenericOp op) {
-  auto fill = op.getOutputs()[0].getDefiningOp<linalg::FillOp>();
-  Operation *last = op.getBody()->getTerminator()->getOperand(0).getDefiningOp();
-  APFloat start(0.0);
-  if (!fill || !isa_and_nonnull<arith::MaximumFOp, arith::MinimumFOp>(last) ||
-      !matchPattern(fill.value(), m_ConstantFloat(&start)) || !start.isLargest())
-    return;
-  ImplicitLocOpBuilder b(op.getLoc(), op);
-  Value infinity =
-      Scalar::constant(b, start.isNegative() ? -kInfinity : kInfinity, fill.value().getType());
-  op.getOutputsMutable()[0].set(linalg::FillOp::create(b, infinity, fill.output()).getResult(0));
-}
-
 /// The choice of a microkernel must see that a contraction reads bfloat16.
 static bool widensFactor(Operation *op) {
   auto parent = dyn_cast<linalg::LinalgOp>(op->getParentOp());
@@ -248,7 +233,7 @@ struct ExpandMath : impl::ExpandMathBase<ExpandMath> {
   void runOnOperation() override {
     Target target = Target::of(getOperation());
     bool hasFloat64 = target.isCpu() || (target.has("float64") && target.has("int64"));
-    getOperation().walk(startFromInfinity);
+
     // Derived functions use the base ones, which the second sweep expands. The third is for
     // float32's exp and log, which any of them may use.
     for (int sweep = 0; sweep < 3; ++sweep) {
