@@ -89,6 +89,10 @@ def _reseed(model: torch.nn.Module, draw: Callable[[], torch.Tensor]) -> list[Se
             recipes.append(Seeded(zlib.crc32(name.encode()), tuple(weight.shape), *statistics))
             weight.copy_(recipes[-1].draw())
     torch.optim.swa_utils.update_bn([torch.cat([draw() for _ in range(4)])], model)
+    # With exact statistics, a deep network of random weights would magnify each rounding error.
+    for name, statistic in model.named_buffers():
+        if name.endswith("running_var"):
+            statistic.mul_(1.2)
     return recipes
 
 
