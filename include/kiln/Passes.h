@@ -10,7 +10,8 @@ namespace kiln {
 
 void registerPipelines();
 
-/// The operators that convert-torch-to-linalg accepts, decomposed or directly.
-SmallVector<StringRef> operatorsLoweredToLinalg();
+/// The operators that convert-torch-to-linalg accepts, decomposed or directly, on real tensors or
+/// on complex ones.
+SmallVector<StringRef> operatorsLoweredToLinalg(bool onComplex);
 
 } // namespace kiln

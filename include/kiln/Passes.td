@@ -18,6 +18,10 @@ def DecomposeComplexOps : Pass<"torch-decompose-complex-ops", "mlir::func::FuncO
   let options = [ListOption<"legalOps", "legal-ops", "std::string", "Ops to keep, like aten.linear">];
 }
 
+def SplitComplex : Pass<"kiln-split-complex", "mlir::func::FuncOp"> {
+  let summary = "Compute complex tensors as pairs of real ones, as the conversions do, and leave the other ops";
+}
+
 def FoldBatchNorm : Pass<"torch-fold-batch-norm", "mlir::func::FuncOp"> {
   let summary = "Move inference batch norm into the weights of the convolution before it";
 }

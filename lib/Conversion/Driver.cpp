@@ -1,14 +1,17 @@
 #include "kiln/Conversion/Driver.h"
+#include "kiln/Passes.h"
 #include "kiln/Transforms/Torch/Complex.h"
 
 namespace kiln {
+#define GEN_PASS_DEF_SPLITCOMPLEX
+#include "kiln/Passes.h.inc"
 
 /// Ops that only carry values to the rules of their users, and die with them.
 static bool isCarrier(Operation *op) {
   using namespace torch;
   if (isa<ListUnpackOp>(op))
     return op->use_empty();
-  if (operatorName(op) == decompose::kComplexPair)
+  if (decompose::isNamed(op, {decompose::kComplexPair, decompose::kComplexNumber}))
     return true;
   return isa<ConstantIntOp, ConstantFloatOp, ConstantBoolOp, ConstantStrOp, ConstantDeviceOp,
              ConstantNumberOp, ConstantNoneOp, ListConstructOp, TupleConstructOp, DerefineOp,
@@ -87,7 +90,7 @@ static std::string decomposeIfPossible(Operation *op) {
 
 /// Replaces and erases `op`, or returns why it cannot.
 static std::string convertOp(Operation *op, LowerOp lower) {
-  if (!torch::isTorchOp(op) || isCarrier(op))
+  if (!torch::isTorchOp(op) || isCarrier(op) || (!lower && !decompose::touchesComplex(op)))
     return "";
   Operation *previous = op->getPrevNode();
   std::string refusal;
@@ -177,7 +180,7 @@ static void fixCarriedSizes(torch::LoopOp loop) {
 }
 
 LogicalResult convertFunction(func::FuncOp function, LowerOp lower, bool fixesLoops) {
-  decompose::splitComplexSignature(function);
+  decompose::interleaveComplexAtBoundaries(function);
   DenseSet<Operation *> refused;
   std::function<void(Operation *)> convertInside;
   auto convert = [&](Operation *op) {
@@ -212,4 +215,14 @@ LogicalResult convertFunction(func::FuncOp function, LowerOp lower, bool fixesLo
   return success();
 }
 
+namespace {
+
+struct SplitComplex : impl::SplitComplexBase<SplitComplex> {
+  void runOnOperation() override {
+    if (failed(convertFunction(getOperation(), /*lower=*/nullptr, /*fixesLoops=*/false)))
+      signalPassFailure();
+  }
+};
+
+} // namespace
 } // namespace kiln

@@ -61,6 +61,37 @@ def test_control_flow_carries_complex_values():
     assert_matches([compiled(z), compiled(-z)], [(z * 1j) ** 4, (1 - z) ** 4])
 
 
+def test_loops_and_branches_take_views_of_complex_values():
+    def step(i, z):
+        return i + 1, torch.cond(i > 0, lambda z: z.conj() * z.imag, lambda z: z[0] + z / 2j, (z,))
+
+    def model(z):
+        return torch.while_loop(lambda i, z: (i < 2) & (z.real.sum() != 0), step, (torch.tensor(0), z))[1]
+
+    z = draw(3)
+    first = z[0] + z / 2j
+    assert_matches(torch_kiln.compile(model, backend="reference")(z), first.conj() * first.imag)
+
+
+def test_numbers_that_are_known_only_when_it_runs():
+    def model(z):
+        return z * z.real[0].item(), z / z.size(0), z ** z.size(0), z[(z.imag[0] > 0).long().item()] + 1j
+
+    compiled = torch_kiln.compile(
+        model, (draw(3),), dynamic_shapes=[{0: Dim("n", min=2)}], backend="reference"
+    )
+    for z in draw(2), draw(4):
+        assert_matches(compiled(z), model(z))
+
+
+def test_results_lie_in_memory_as_in_eager():
+    def model(z):
+        return z.T.angle().as_strided((2, 2), (1, 2)), (1 / z.T).T.view(-1), torch.fft.fft(z).view(-1)
+
+    z = draw(3, 4)
+    assert_matches(torch_kiln.compile(model, backend="reference")(z), model(z))
+
+
 def test_random_values_have_two_independent_parts():
     z = torch_kiln.compile(lambda: draw(20000), backend="reference")()
     torch.testing.assert_close(torch.view_as_real(z).T.cov(), torch.eye(2) / 2, rtol=0, atol=0.05)
@@ -85,13 +116,16 @@ def test_a_transformed_size_must_be_static():
 
 
 def test_an_op_without_a_complex_form_is_refused():
-    with pytest.raises(LoweringError, match=rf"linalg_cholesky_ex for complex tensors\s+at {__file__}"):
+    with pytest.raises(LoweringError, match=rf"linalg_cholesky_ex.* for complex tensors\s+at {__file__}"):
         torch_kiln.lower(lambda z: torch.linalg.cholesky(z), (draw(2, 2),))
 
 
-def test_lower_shows_the_parts_as_a_last_size():
-    module = torch_kiln.lower(lambda z: z * 1j, (draw(3),), output_type="linalg")
-    assert str(module.body.operations[0].type) == "(tensor<3x2xf32>) -> tensor<3x2xf32>"
+@pytest.mark.parametrize("output_type", ["raw", "torch", "linalg", "tosa"])
+def test_lower_shows_the_parts_as_a_last_size(output_type):
+    module = torch_kiln.lower(lambda z: z * 1j, (draw(3),), output_type=output_type)
+    parts = "tensor<3x2xf32>" if output_type in ("linalg", "tosa") else "!torch.vtensor<[3,2],f32>"
+    assert str(module.body.operations[0].type) == f"({parts}) -> {parts}"
+    assert "complex<" not in str(module)
 
 
 SPECIAL = [0.0, -0.0, 1.0, -2.0, 89.0, -89.0, 3e38, torch.inf, -torch.inf, torch.nan]

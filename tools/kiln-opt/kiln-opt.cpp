@@ -64,10 +64,12 @@ int main(int argc, char **argv) {
 
   llvm::cl::opt<bool> listOperators("list-operators",
                                     llvm::cl::desc("Print the operators that lower to linalg"));
+  llvm::cl::opt<bool> listComplex("list-complex-operators",
+                                  llvm::cl::desc("Print those that take complex tensors"));
   auto [input, output] =
       registerAndParseCLIOptions(argc, argv, "torch-kiln's optimizer\n", registry);
-  if (listOperators) {
-    llvm::outs() << llvm::join(kiln::operatorsLoweredToLinalg(), "\n") << "\n";
+  if (listOperators || listComplex) {
+    llvm::outs() << llvm::join(kiln::operatorsLoweredToLinalg(listComplex), "\n") << "\n";
     return 0;
   }
   auto config = MlirOptMainConfig::createFromCLOptions();

@@ -12,6 +12,7 @@ using LowerOp = function_ref<std::optional<Lowered>(Operation *)>;
 
 /// Lowers every torch op of `function`, leaving torch_c casts at its edges.
 /// Emits one error for each op that cannot be lowered.
+/// Without `lower`, it only rewrites the ops on complex tensors as torch ops on real ones.
 /// With `fixesLoops`, a loop's tensors must keep the static sizes that they start with.
 LogicalResult convertFunction(func::FuncOp function, LowerOp lower, bool fixesLoops = false);
 

@@ -1,7 +1,7 @@
 #include "kiln/Conversion/Driver.h"
 #include "kiln/Conversion/TorchToLinalg/Builder.h"
 #include "kiln/Passes.h"
-#include "kiln/Transforms/Torch/TorchBuilder.h"
+#include "kiln/Transforms/Torch/Complex.h"
 
 namespace kiln {
 #define GEN_PASS_DEF_CONVERTTORCHTOLINALG
@@ -20,9 +20,11 @@ static const to_linalg::LinalgRules &linalgRules() {
   return all;
 }
 
-SmallVector<StringRef> operatorsLoweredToLinalg() {
+SmallVector<StringRef> operatorsLoweredToLinalg(bool onComplex) {
   SmallVector<StringRef> names = llvm::to_vector(linalgRules().names());
   llvm::append_range(names, decompose::decompositions().names());
+  if (onComplex)
+    names = llvm::to_vector(decompose::complexDecompositions().names());
   llvm::sort(names);
   names.erase(llvm::unique(names), names.end());
   return names;

@@ -2212,7 +2212,6 @@
 {"aten.zeros", "int[] size, int? dtype, int? layout, Any? device, bool? pin_memory", "Tensor"},
 {"aten.zeros_like", "Tensor self, int? dtype, int? layout, Any? device, bool? pin_memory, int? memory_format", "Tensor"},
 {"aten.zfill", "str self, int width", "str"},
-{"kiln.complex_product", "Tensor real, Tensor imag, int dim, bool cumulative", "Tensor, Tensor"},
 {"kiln.dequantize", "Tensor sums, Any scale", "Tensor"},
 {"kiln.embedding_bag", "Tensor weight, Tensor indices, Tensor offsets, bool scale_grad_by_freq, int mode, bool sparse, Tensor? per_sample_weights, bool include_last_offset, int? padding_idx", "Tensor, Tensor, Tensor, Tensor"},
 {"kiln.fft", "Tensor real, Tensor? imag, int dim, int sign, int norm, int kept", "Tensor, Tensor"},

@@ -16,6 +16,7 @@ from torch_mlir.dialects import torch as torch_dialect
 from torch_mlir.extras.fx_importer import ContextCache, FxImporter, GraphNodeImporter
 
 from .._support.generic_ir import printed
+from .._support.kiln_opt import run_pipeline
 from .._support.stages import announce, ir_folder, kept
 from ..errors import LoweringError
 from .capture import Captured
@@ -48,6 +49,8 @@ _ARITHMETIC: dict[Any, str] = {
     math.ceil: "aten.ceil",
 }
 _CONVERSIONS = (torch.sym_float, torch.sym_int, math.trunc, operator.pos)
+# The values of c10::ScalarType, which the base class has wrong.
+_COMPLEX_CODES = {torch.complex32: 8, torch.complex64: 9, torch.complex128: 10}
 
 
 def new_context() -> ir.Context:
@@ -155,8 +158,15 @@ class _Importer(GraphNodeImporter):
     def _import_argument(self, loc: ir.Location, arg: Any, expected_jit_type: Any = None) -> Any:
         if isinstance(arg, tuple):
             arg = torch.fx.immutable_collections.immutable_list(arg)
-        value = super()._import_argument(loc, arg, expected_jit_type)
+        elif isinstance(arg, torch.dtype):
+            arg = _COMPLEX_CODES.get(arg, arg)
         dtypes = {self._cc.torch_int_type: torch.int64, self._cc.torch_float_type: torch.float64}
+        if isinstance(arg, complex):
+            parts = self._values([arg.real, arg.imag])
+            value = self._emit("aten.Complex.float_float", [ir.Type.parse("!torch.number")], parts).result
+            dtypes[value.type] = torch.complex128
+        else:
+            value = super()._import_argument(loc, arg, expected_jit_type)
         if isinstance(expected_jit_type, torch.TensorType) and value.type in dtypes:
             tensor = self._cc.get_vtensor_type((), dtypes[value.type])
             return self._emit("prim.NumToTensor.Scalar", [tensor], [value]).result
@@ -282,6 +292,7 @@ class Imported:
 def import_graph(captured: Captured, overwrites: bool = False) -> Imported:
     """A module in generic form. Weights are the function's last arguments, marked with their names.
 
+    It has only real tensors: a complex argument or result has a last size of 2.
     With `overwrites`, the code may put the new value of a changed input in its place.
     """
     announce("importing")
@@ -307,4 +318,6 @@ def import_graph(captured: Captured, overwrites: bool = False) -> Imported:
         module = importer.module.operation
         text = printed(module)
         bare = module.get_asm(binary=True, print_generic_op_form=True, assume_verified=True)
+    if b"complex<" in bare or b"aten.Complex" in bare:
+        text = run_pipeline(text, "func.func(kiln-split-complex)")
     return Imported(kept("imported.mlir", text), hashlib.sha256(bare).digest())

@@ -67,9 +67,9 @@ def generic_form(path: str) -> str:
 
 
 @functools.cache
-def lowerable_operators() -> frozenset[str]:
+def lowerable_operators(on_complex: bool = False) -> frozenset[str]:
     """Names like "aten.add.Tensor" and "aten.relu"."""
-    return frozenset(_run(["--list-operators"]).split())
+    return frozenset(_run(["--list-complex-operators" if on_complex else "--list-operators"]).split())
 
 
 def main() -> None:

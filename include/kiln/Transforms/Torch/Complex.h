@@ -1,5 +1,4 @@
-// Complex tensors as pairs of real ones. Capture has made them real already, so complex types come
-// only from the files that torch-mlir writes.
+// Complex tensors as pairs of real ones.
 #pragma once
 
 #include "kiln/Transforms/Torch/TorchBuilder.h"
@@ -8,6 +7,8 @@ namespace kiln::decompose {
 
 /// Each complex result becomes this op, and its users read the two operands.
 constexpr StringLiteral kComplexPair = "aten.complex";
+/// The importer writes a Python complex number as this op.
+constexpr StringLiteral kComplexNumber = "aten.Complex.float_float";
 
 struct Complex {
   Tensor real, imag;
@@ -16,15 +17,16 @@ struct Complex {
   /// `product` multiplies two real tensors.
   Complex times(const Complex &other, function_ref<Tensor(Tensor, Tensor)> product) const;
   Complex operator*(const Complex &other) const;
-  /// With the result type of the op being replaced.
+  /// Converted to the result dtype of the op being replaced, which may be real.
   Tensor paired() const;
 };
 
-/// Whether `type` is a tensor of known rank, of complex64 or complex128.
+/// Whether `type` is a tensor of known rank, with a complex dtype of PyTorch.
 bool isComplex(Type type);
 /// Whether an operand or a result is.
 bool touchesComplex(Operation *op);
 
+const Decompositions &complexDecompositions();
 /// As decomposeOp, for an op that touches complex tensors.
 std::string decomposeComplex(Operation *op);
 void addFourierDecompositions(Decompositions &rules);
@@ -36,7 +38,8 @@ void addPartsDecompositions(Decompositions &rules);
 Lowered fourierOfParts(Builder &b, Tensor real, std::optional<Tensor> imag, Dim dim, int64_t sign,
                        int64_t norm, int64_t kept);
 
-/// Makes the complex arguments and results of a public function real, with a last size of 2.
-void splitComplexSignature(func::FuncOp function);
+/// Makes the complex tensors that enter or leave a public function, a branch or a loop real, with a
+/// last size of 2.
+void interleaveComplexAtBoundaries(func::FuncOp function);
 
 } // namespace kiln::decompose

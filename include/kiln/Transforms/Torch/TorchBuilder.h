@@ -94,8 +94,10 @@ public:
   using RuleBuilder::RuleBuilder;
   std::string read(Value value, Tensor &out);
   std::string read(Value value, TensorOrNumber &out);
-  /// From a tensor or a number, with the precision of the replaced op's result if that is complex.
+  /// From a tensor or a number, in the dtype that computes the result if that is complex.
   std::string read(Value value, Complex &out);
+
+  Operation *replaced() const { return op; }
 
   Value value(const Operand &operand);
   Value list(ValueRange elements, Type elementType);

@@ -1,7 +1,4 @@
-"""Two traces: one of the model as it is, and one that makes that graph functional and decomposes it.
-
-A graph with complex tensors takes a third, which makes them real.
-"""
+"""Two traces: one of the model as it is, and one that makes that graph functional and decomposes it."""
 
 import contextlib
 import functools
@@ -20,12 +17,12 @@ from ..._runtime.interface import Interface, Output
 from ..._support.stages import announce
 from ...errors import CaptureError, KilnError
 from ..decompositions import Table, decomposition_table
+from ..decompositions.complex.table import with_complex
 from ..decompositions.indexing.strides import READING_STRIDES
 from ..decompositions.tracing.broadcasting import stretching
 from . import failures, kept_ops, origins
 from .arguments import Arguments
 from .assumptions import check_assumptions, check_branches
-from .complex_values import complex_decompositions, holds_complex, run_on_parts
 from .dynamic_shapes import FakeInputs, formula
 from .effects import Effects
 from .encoders import Switches, following_encoders
@@ -139,34 +136,21 @@ def _inline_number(graph: torch.fx.Graph, node: torch.fx.Node, tensor: torch.Ten
     graph.erase_node(node)
 
 
-def _decompose(
-    function: Callable[..., Any], inputs: list[torch.Tensor], table: Table, seed_index: int | None
-) -> torch.fx.GraphModule:
+def _functionalize(
+    traced: torch.fx.GraphModule, inputs: list[torch.Tensor], table: Table, seed_index: int | None
+) -> tuple[torch.fx.GraphModule, list[torch.fx.Node], list[torch.Tensor]]:
+    """The graph, the inputs that it changes, and its outputs."""
     random = RandomSource()
 
     def call(*tensors: torch.Tensor) -> Any:
         if seed_index is not None:
             random.start(tensors[seed_index])
-        return function(*tensors)
+        return torch.func.functionalize(traced)(*tensors)
 
-    return _trace(call, inputs, table if seed_index is None else table | random.decompositions())
-
-
-def _functionalize(
-    traced: torch.fx.GraphModule, inputs: list[torch.Tensor], table: Table, seed_index: int | None
-) -> tuple[torch.fx.GraphModule, list[torch.fx.Node], list[torch.Tensor]]:
-    """The graph, the inputs that it changes, and its outputs in eager's dtypes."""
-    function = torch.func.functionalize(traced)
-    if has_complex := holds_complex(traced, inputs):
-        functional = _trace(function, inputs, complex_decompositions())
-    else:
-        functional = _decompose(function, inputs, table, seed_index)
+    table = table if seed_index is None else table | random.decompositions()
+    functional = _trace(call, inputs, with_complex(table))
     mutated = _return_mutations(functional.graph)
     outputs = [node.meta["val"] for node in functional.graph.output_node().args[0]]  # type: ignore[union-attr]
-    if has_complex:
-        functional.graph.eliminate_dead_code()
-        parts = [x.new_empty(*x.shape, 2, dtype=x.dtype.to_real()) if x.is_complex() else x for x in inputs]
-        functional = _decompose(functools.partial(run_on_parts, functional), parts, table, seed_index)
     placeholders = functional.graph.find_nodes(op="placeholder")
     return functional, [placeholders[index] for index in mutated], outputs
 

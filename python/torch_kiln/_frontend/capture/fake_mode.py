@@ -34,6 +34,9 @@ def fake_mode(env: ShapeEnv) -> FakeTensorMode:
     def dispatch(func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not isinstance(func, OpOverload):
             return plain_dispatch(func, types, args, kwargs or {})
+        # The fake kernels would fix a symbolic number to make it complex. Its value decides no shape.
+        if torch.Tag.pointwise in func.tags and any(torch.is_tensor(x) and x.is_complex() for x in args):
+            args = pytree.tree_map_only((torch.SymInt, torch.SymFloat), lambda _: 2, args)
         # PyTorch really runs `counter += 1` on a real tensor while tracing.
         if func._schema.is_mutable:
             args = pytree.tree_map_only(torch.Tensor, faked, args)

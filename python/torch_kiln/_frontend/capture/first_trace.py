@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch._ops import OpOverload, OpOverloadPacket
+from torch._prims_common import is_contiguous_or_false
 from torch.fx.experimental.symbolic_shapes import guard_bool, statically_known_true
 
 from ...errors import ArgumentError
@@ -85,6 +86,13 @@ def _check_complex(real: torch.Tensor, imag: torch.Tensor, *, out: torch.Tensor)
     return NotImplemented
 
 
+def _contiguous_angle(x: torch.Tensor) -> Any:
+    """Eager's result is contiguous for a complex tensor, and the fake one is not."""
+    if not x.is_complex() or is_contiguous_or_false(x):
+        return NotImplemented
+    return x.clone(memory_format=torch.contiguous_format).angle()
+
+
 def _check_added_slices(
     x: torch.Tensor, dim: int, index: torch.Tensor, source: torch.Tensor, **_: Any
 ) -> Any:
@@ -109,6 +117,7 @@ _RULES: Table = {
         holds, "an assertion of the model failed"
     ),
     aten.complex.out: _check_complex,
+    aten.angle.default: _contiguous_angle,
     aten.aminmax.out: _check_extremes,
     aten.as_strided.default: _as_strided,
     aten.as_strided_copy.default: lambda *args: aten.as_strided(*args).clone(

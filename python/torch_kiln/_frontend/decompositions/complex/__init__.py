@@ -1,1 +1,1 @@
-"""Complex tensors, computed as pairs of real ones."""
+"""What kiln-opt lacks for complex tensors, which it computes as pairs of real ones."""

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ..registry import aten, decomposes
-from .parts import Call, Complex, as_complex, computes, where
+from .parts import Complex, computes, parts, promoted, where
 
 # Beyond this, 1 is lost beside the square of a number, in every dtype.
 _LARGE = 2.0**30
@@ -19,32 +19,17 @@ def _elementwise(*ops: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]
     """All operands of the formula are Complex."""
 
     def register(formula: Callable[..., Any]) -> Callable[..., Any]:
-        computes(*ops)(lambda call, *operands: formula(*map(call.operand, operands)))
+        computes(*ops)(lambda *operands: formula(*promoted(*operands)))
         return formula
 
     return register
 
 
-def _scaled(call: Call, value: Any, factor: Any) -> Complex:
-    """Eager multiplies by 1 too, which turns the part beside an infinite one into NaN."""
-    return call.operand(value) * call.operand(factor)
-
-
-computes(aten.add)(lambda call, z, w, alpha=1: call.operand(z) + _scaled(call, w, alpha))
-computes(aten.sub)(lambda call, z, w, alpha=1: call.operand(z) - _scaled(call, w, alpha))
-computes(aten.rsub)(lambda call, z, w, alpha=1: call.operand(w) - _scaled(call, z, alpha))
-computes(aten.div.Tensor, aten.div.Scalar, aten.div.Tensor_mode, aten.div.Scalar_mode)(
-    lambda call, z, w, rounding_mode=None: call.operand(z) / call.operand(w)
-)
-computes(aten.polar)(lambda call, radius, angle: _unit(angle) * radius)
-_elementwise(aten.mul)(operator.mul)
-_elementwise(aten.neg, aten._neg_view)(operator.neg)
-_elementwise(aten.abs)(abs)
-_elementwise(aten._conj, aten._conj_physical, aten.conj_physical)(Complex.conj)
+computes(aten.div)(lambda z, w, rounding_mode=None: operator.truediv(*promoted(z, w)))
 _elementwise(aten.eq)(lambda z, w: (z.real == w.real) & (z.imag == w.imag))
 _elementwise(aten.ne)(lambda z, w: (z.real != w.real) | (z.imag != w.imag))
 _elementwise(aten.isnan)(lambda z: z.real.isnan() | z.imag.isnan())
-computes(aten.nan_to_num)(lambda call, z, *args: z.map(lambda part: part.nan_to_num(*args)))
+computes(aten.nan_to_num)(lambda z, *args: Complex(z.real, z.imag).map(lambda part: part.nan_to_num(*args)))
 decomposes(aten._neg_view.default)(torch.neg)
 
 
@@ -95,7 +80,7 @@ def _sgn(z: Complex) -> Complex:
 
 @_elementwise(aten.reciprocal)
 def _reciprocal(z: Complex) -> Complex:
-    return as_complex(1, z.real.dtype) / z
+    return parts(1, z.real.dtype) / z
 
 
 @_elementwise(aten.sqrt)
@@ -178,8 +163,8 @@ def _tanh(z: Complex) -> Complex:
     return Complex(_zero_stays(z.real, result.real), _zero_stays(z.imag, result.imag))
 
 
-def _roots_about_one(z: Complex) -> tuple[Complex, Complex]:
-    return _sqrt((-z).plus_real(1)), _sqrt(z.plus_real(1))
+def _roots_about_one(z: Complex) -> tuple[torch.Tensor, torch.Tensor]:
+    return _sqrt((-z).plus_real(1)).joined(), _sqrt(z.plus_real(1)).joined()
 
 
 @_elementwise(aten.asin)
@@ -209,7 +194,8 @@ def _acosh(z: Complex) -> Complex:
 
 @_elementwise(aten.atanh)
 def _atanh(z: Complex) -> Complex:
-    result = (_log1p(z) - _log1p(-z)) / 2
+    above, below = _log1p(z), _log1p(-z)
+    result = Complex(above.real - below.real, above.imag - below.imag) / 2
     real = _zero_stays(z.real, torch.where(_is_infinite(z), 0, result.real))
     return Complex(real, torch.where(z.imag.isinf(), z.imag.sign() * (math.pi / 2), result.imag))
 
@@ -256,16 +242,16 @@ def _c99_product(z: Complex, w: Complex) -> Complex:
 
 
 @computes(aten.pow)
-def _pow(call: Call, base: Any, exponent: Any) -> Any:
+def _pow(base: Any, exponent: Any) -> Any:
+    z, w = promoted(base, exponent)
     if isinstance(exponent, int | float | complex) and exponent in _POWERS:
-        return _POWERS[exponent](call.operand(base))
+        return _POWERS[exponent](z)
     if isinstance(base, int | float | complex) and base == 1:
-        return torch.ones_like(call.operand(exponent).real)
-    return _exp(_c99_product(call.operand(exponent), _log(call.operand(base))))
+        return torch.ones_like(w.real)
+    return _exp(_c99_product(w, _log(z)))
 
 
 @computes(aten.ldexp.Tensor)
-def _ldexp(call: Call, z: Any, exponent: Any) -> Complex:
-    if isinstance(exponent, Complex):
-        return call.operand(z) * _pow(call, 2, exponent)
-    return call.operand(z).map(lambda part: part.ldexp(exponent))
+def _ldexp(x: torch.Tensor, exponent: torch.Tensor) -> Complex:
+    z, w = promoted(x, exponent)
+    return z * _pow(2, w.joined()) if exponent.is_complex() else z.map(lambda part: part.ldexp(exponent))

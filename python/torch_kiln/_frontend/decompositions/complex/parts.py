@@ -1,11 +1,14 @@
-"""A complex tensor as two real ones, and the table of rules that compute on those."""
+"""The real and imaginary parts that formulas are written with, and the table of those formulas."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch._ops import OpOverload, OpOverloadPacket
+from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
+from torch.utils import _pytree as pytree
 
 from ..registry import Table
 
@@ -20,12 +23,8 @@ class Complex:
     def map(self, function: Callable[[torch.Tensor], torch.Tensor]) -> "Complex":
         return Complex(function(self.real), function(self.imag))
 
-    def packed(self) -> torch.Tensor:
-        # Unlike a stack, this fuses with the ops that compute the parts.
-        return torch.where(torch.arange(2) == 0, self.real.unsqueeze(-1), self.imag.unsqueeze(-1))
-
-    def conj(self) -> "Complex":
-        return Complex(self.real, -self.imag)
+    def joined(self) -> torch.Tensor:
+        return torch.complex(self.real, self.imag)
 
     def times_i(self) -> "Complex":
         return Complex(-self.imag, self.real)
@@ -42,15 +41,9 @@ class Complex:
     def __neg__(self) -> "Complex":
         return self.map(torch.neg)
 
-    def __add__(self, other: "Complex") -> "Complex":
-        return Complex(self.real + other.real, self.imag + other.imag)
-
-    def __sub__(self, other: "Complex") -> "Complex":
-        return Complex(self.real - other.real, self.imag - other.imag)
-
     def __mul__(self, other: Any) -> "Complex":
         if isinstance(other, Complex):
-            return product(torch.mul, self, other)
+            return parts(self.joined() * other.joined())
         return self.map(lambda part: part * other)
 
     def __truediv__(self, other: Any) -> "Complex":
@@ -66,76 +59,55 @@ class Complex:
         return where(is_zero, self / bottom.real.abs(), quotient)
 
 
-def unpacked(x: torch.Tensor) -> Complex:
-    # No slices, since IREE cannot gather from one whose last stride is not 1.
-    return Complex(*(x.index_select(-1, torch.full((1,), part)).squeeze(-1) for part in (0, 1)))
-
-
-def resized(part: torch.Tensor, dim: int, size: Any) -> tuple[torch.Tensor, torch.Tensor]:
-    """Two empty parts, with another size in one dimension."""
-    shape = list(part.shape)
-    shape[dim] = size
-    return part.new_empty(shape), part.new_empty(shape)
-
-
 def where(condition: torch.Tensor, chosen: Complex, other: Complex) -> Complex:
     return Complex(
         torch.where(condition, chosen.real, other.real), torch.where(condition, chosen.imag, other.imag)
     )
 
 
-def product(times: Callable[[torch.Tensor, torch.Tensor], torch.Tensor], z: Complex, w: Complex) -> Complex:
-    """For any `times` that is linear in both operands."""
-    return Complex(
-        times(z.real, w.real) - times(z.imag, w.imag), times(z.real, w.imag) + times(z.imag, w.real)
-    )
+def parts(value: Any, dtype: torch.dtype | None = None) -> Complex:
+    """Of a tensor or a number, converted to the complex dtype that eager computes `dtype` in."""
+    dtype = torch.promote_types(dtype or value.dtype, torch.complex64)
+    z = value.to(dtype) if isinstance(value, torch.Tensor) else torch.scalar_tensor(value, dtype=dtype)
+    return Complex(z.real, z.imag)
 
 
-def as_complex(value: Any, dtype: torch.dtype) -> Complex:
-    """From a Complex, a real tensor or a number. `dtype` is that of the parts."""
-    if isinstance(value, complex):
-        return Complex(*(torch.scalar_tensor(x, dtype=dtype) for x in (value.real, value.imag)))
-    if isinstance(value, Complex):
-        return value.map(lambda part: part.to(dtype))
-    real = value.to(dtype) if isinstance(value, torch.Tensor) else torch.scalar_tensor(value, dtype=dtype)
-    return Complex(real, torch.zeros_like(real))
+def promoted(*operands: Any) -> list[Complex]:
+    """One or two."""
+    return [parts(x, torch.result_type(operands[0], operands[-1])) for x in operands]
 
 
-def cast(value: Complex | torch.Tensor, dtype: torch.dtype) -> Any:
-    if dtype.is_complex:
-        return as_complex(value, dtype.to_real())
-    if not isinstance(value, Complex):
-        return value.to(dtype)
-    return (value.real != 0) | (value.imag != 0) if dtype == torch.bool else value.real.to(dtype)
+def _like(result: Any, eagers: torch.Tensor) -> torch.Tensor:
+    """With eager's dtype, and its order in memory, on which later views rely."""
+    tensor = (result.joined() if isinstance(result, Complex) else result).to(eagers.dtype)
+    if (order := eagers.dim_order()) == tensor.dim_order():
+        return tensor
+    return tensor.permute(order).contiguous().movedim(tuple(range(len(order))), order)
 
 
-@dataclass(frozen=True)
-class Call:
-    """What a rule knows beside the operands."""
-
-    op: OpOverload
-    result: torch.dtype
-    """Of the first result."""
-    promoted: torch.dtype
-    """The complex dtype that eager computes in."""
-
-    def operand(self, value: Any) -> Complex:
-        return as_complex(value, torch.promote_types(self.promoted.to_real(), torch.float32))
+def decompose(op: OpOverload, formula: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """A formula takes the op's operands, and may give a Complex for a tensor."""
+    if (results := formula(*args, **kwargs)) is NotImplemented:
+        return results
+    with disable_proxy_modes_tracing():
+        eagers = op(*args, **kwargs)
+    return pytree.tree_map(_like, results, eagers)
 
 
-RULES: Table = {}
-"""A rule takes a Call and the operands, of which complex tensors are Complex. Its results are cast."""
+def overloads(*ops: Any) -> list[OpOverload]:
+    """An op without its overload's name stands for all that change no operand."""
+    forms = [x for op in ops for x in (op.op_overloads() if isinstance(op, OpOverloadPacket) else [op])]
+    return [op for op in forms if not op._schema.is_mutable]
+
+
+COMPLEX: Table = {}
 
 
 def computes(*ops: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """An op without its overload's name stands for all overloads."""
+    """Registers the formula for calls that have a complex operand or `dtype`."""
 
-    def register(rule: Callable[..., Any]) -> Callable[..., Any]:
-        for op in ops:
-            forms = (
-                [getattr(op, name) for name in op.overloads()] if isinstance(op, OpOverloadPacket) else [op]
-            )
-            RULES.update({form: rule for form in forms if not form._schema.is_mutable})
-        return rule
+    def register(formula: Callable[..., Any]) -> Callable[..., Any]:
+        COMPLEX.update({op: functools.partial(decompose, op, formula) for op in overloads(*ops)})
+        return formula
 
     return register

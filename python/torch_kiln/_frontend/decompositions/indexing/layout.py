@@ -22,6 +22,8 @@ def _copies_view(view: Any) -> None:
 
 for _name in "detach diagonal narrow permute select slice split unbind unfold".split():
     _copies_view(getattr(aten, _name))
+for _view in (aten._conj, aten._neg_view, aten.view_as_complex, aten.view_as_real):
+    _copies_view(_view)
 
 
 @decomposes(aten.view_copy.default, aten.view_copy.dtype)
