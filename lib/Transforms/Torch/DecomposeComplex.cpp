@@ -264,11 +264,11 @@ static Lowered onEachPart(Builder &b, Operation *op) {
   return givesComplex ? Complex{first, onReals(b, op, imag)}.paired() : first;
 }
 
-static Lowered variance(Builder &b, Complex z) {
+static Lowered complexVariance(Builder &b, Complex z) {
   return onReals(b, b.replaced(), Value(z.real)) + onReals(b, b.replaced(), Value(z.imag));
 }
 
-static Lowered vectorNorm(Builder &b, Complex z) {
+static Lowered complexNorm(Builder &b, Complex z) {
   return onReals(b, b.replaced(), Value(magnitude(b, z)));
 }
 
@@ -311,8 +311,8 @@ const Decompositions &complexDecompositions() {
     rules.add("aten.prod.dim_int", product<false>);
     rules.add("aten.prod", productOfAll);
     rules.add("aten.cumprod", product<true>);
-    rules.add("aten.var.correction", variance);
-    rules.add("aten.linalg_vector_norm", vectorNorm);
+    rules.add("aten.var.correction", complexVariance);
+    rules.add("aten.linalg_vector_norm", complexNorm);
     for (StringRef name : llvm::split(kLinearOps, ' '))
       rules.addRaw({name}, onEachPart);
     addFourierDecompositions(rules);
