@@ -328,7 +328,15 @@ std::string decomposeComplex(Operation *op) {
   if (std::string problem = resultProblem(op);
       !problem.empty() && !isComplex(op->getResult(0).getType()))
     return problem;
-  return decomposeOp(op, *rule);
+  return decomposeOp(op, [&](Builder &b, Operation *) {
+    Operation *before = op->getPrevNode();
+    Lowered lowered = (*rule)(b, op);
+    // A copy of the op for one part keeps the operands that are no data, such as a mask.
+    for (Operation *built : opsBetween(before, op))
+      if (touchesComplex(built) && !isNamed(built, {kComplexPair}))
+        return refuse("only its data can be complex");
+    return lowered;
+  });
 }
 
 void interleaveComplexAtBoundaries(func::FuncOp function) {

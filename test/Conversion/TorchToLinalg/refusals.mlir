@@ -25,6 +25,8 @@ func.func @operands(%x: !torch.vtensor<[2,3],f32>, %n: !torch.int, %flag: !torch
   %6 = torch.aten.relu %unranked : !torch.vtensor<*,f32> -> !torch.vtensor<[2],f32>
   // expected-error @below {{this operator has no lowering for complex tensors}}
   %7 = torch.aten.angle %z : !torch.vtensor<[2],complex<f32>> -> !torch.vtensor<[2],f32>
+  // expected-error @below {{only its data can be complex}}
+  %masked = torch.aten.masked_fill.Scalar %z, %z, %n : !torch.vtensor<[2],complex<f32>>, !torch.vtensor<[2],complex<f32>>, !torch.int -> !torch.vtensor<[2],complex<f32>>
   // expected-error @below {{'self' must be a !torch.vtensor}}
   %8 = torch.aten.relu %mutable : !torch.tensor<[2],f32> -> !torch.vtensor<[2],f32>
   // expected-error @below {{'other' must be an int, a float or a bool}}
