@@ -17,8 +17,8 @@ from torch.utils import _pytree as pytree
 import torch_kiln
 
 from ..harness.framework import TARGETS
-from ..harness.framework import TOLERANCES as CASE_TOLERANCES
 from ..harness.limits import TOSA
+from ..harness.matching import TOLERANCES as CASE_TOLERANCES
 from ..harness.outcome import Outcome, outcome_of, quietly
 from .oracles import Function, exact_function, tested_function
 

@@ -106,9 +106,9 @@ class ModelJob:
         for name, ours in self.compiled.items():
             if (backend := ours.code.forward.target.backend) in engines:
                 calls[name] = functools.partial(ours.load(), batch if backend == "cuda" else self.batch)
-        # Each compiles now, but for Vulkan, whose threads may spin while other jobs are timed.
-        for name in [x for x in calls if x != "vulkan"] * 3:
-            calls[name]()
+        # Drivers and torch.compile do their compiling now.
+        for call in [*calls.values()] * 3:
+            call()
         return calls
 
     @torch.no_grad()
@@ -122,7 +122,7 @@ class ModelJob:
             errors = {name: relative_error(call().float().cpu(), expected) for name, call in calls.items()}
             slowest = max(timed(call)[1] for call in calls.values())
             seconds = median_seconds(calls, _TURNS, each=max(int(_SECONDS_PER_TURN / slowest), 3))
-            on_cuda = [x for x in calls if place == "cuda" and x != "vulkan"]
+            on_cuda = [x for x in calls if place == "cuda" and x != "vulkan" and "kernels" in engines]
             kernels = {name: _kernels(calls[name]) for name in on_cuda}
         is_narrow = self.graph is not self.in_float32
         most = max(_MOST_ERROR, 2 * errors["eager"] * is_narrow)

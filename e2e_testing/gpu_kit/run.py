@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch._inductor.compile_fx  # Once for all workers, since the profiler imports it too.
 
 from torch_kiln import DeviceError
 from torch_kiln._runtime.hardware import cuda_gpus, vulkan_gpus
@@ -22,6 +23,7 @@ from ..harness.workers import results
 from .storage import read_job
 
 _MOST_WORKERS, _CASE_SECONDS = 12, 60
+_EXTRAS = ("torch.compile", "kernels")
 _LOST = {"status": "crash", "reason": "the process died, or took too long"}
 
 
@@ -58,7 +60,7 @@ def _options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--output", type=Path, default=Path("report.json"))
     parser.add_argument("--only", default="", help="a regular expression for the jobs, such as ^cases/mm")
-    parser.add_argument("--skip", action="append", default=[], choices=["cuda", "vulkan", "torch.compile"])
+    parser.add_argument("--skip", action="append", default=[], choices=["cuda", "vulkan", *_EXTRAS])
     parser.add_argument("--seconds", type=int, default=480, help="for the whole run")
     return parser.parse_args()
 
@@ -70,14 +72,14 @@ def main(kit: Path) -> None:
     backends = [x for x in gpus or () if x not in options.skip]
     paths = [x for x in sorted(kit.glob("*/*.xz")) if re.search(options.only, str(x.relative_to(kit)))]
     cases = [(x, backend) for x in paths if x.parent.name == "cases" for backend in backends]
-    engines = (*backends, *{"torch.compile"}.difference(options.skip))
+    engines = (*backends, *(x for x in _EXTRAS if x not in options.skip))
     models = [(x, engines) for x in paths if x.parent.name == "models" and backends]
-    models += [(x, ("cuda",)) for x in paths if x.parent.name == "tiles" and "cuda" in backends]
+    models += [(x, ("cuda", "kernels")) for x in paths if x.parent.name == "tiles" and "cuda" in backends]
     outcomes = {_name(*job): {"status": "not run", "reason": ""} for job in cases + models}
     report = {"gpus": gpus, "torch": torch.__version__, "python": platform.python_version(), "jobs": outcomes}
     # After a fault, CUDA fails every later call of that process.
     for stage in (
-        _stage(cases, start + options.seconds / 2, _CASE_SECONDS, lambda x: x["status"] == "crash"),
+        _stage(cases, start + options.seconds / 2, _CASE_SECONDS, lambda x: x["status"] != "pass"),
         _stage(models, start + options.seconds, options.seconds, lambda _: True),
     ):
         for job, outcome in stage:

@@ -35,7 +35,7 @@ def outcome_of(compare: Callable[[], None]) -> Outcome:
     except torch_kiln.ExecutionError as error:
         return Outcome("crash" if str(error).startswith("IREE") else "wrong", _summary(error))
     except torch_kiln.KilnError as error:
-        if re.match("kiln-opt|IREE|MLIR", str(error)):
+        if re.match("kiln-opt|IREE|MLIR|the \\w+ device cannot load", str(error)):
             return Outcome("crash", " ".join(str(error).split())[:600])
         return Outcome("refused", _summary(error))
     except Exception as error:

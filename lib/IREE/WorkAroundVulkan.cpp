@@ -1,6 +1,7 @@
-// What the kernels and their callers must avoid for IREE's Vulkan code and Mesa's driver.
+// What the kernels and their callers must avoid for IREE's Vulkan code and the drivers.
 #include "kiln/Codegen/Common/ScalarKernels.h"
 #include "kiln/Passes.h"
+#include "kiln/Support/Scalar.h"
 
 namespace kiln {
 #define GEN_PASS_DEF_WORKAROUNDVULKAN
@@ -63,6 +64,44 @@ static void avoidPositiveZero(Operation *op) {
     operand.set(b.createOrFold<arith::NegFOp>(operand.get()));
 }
 
+/// A driver multiplies by a reciprocal, which is inexact, and is flushed to zero for a huge
+/// divisor.
+static void divideExactly(arith::DivFOp op, bool hasFma) {
+  if (!op.getType().isF32())
+    return;
+  ImplicitLocOpBuilder b(op.getLoc(), op);
+  Scalar x(b, op.getLhs(), op.getType()), y(b, op.getRhs(), op.getType());
+  Scalar scale = (y.apply<math::AbsFOp>() > 0x1p126).select(y.like(0.25), y.like(1));
+  x = x * scale;
+  y = y * scale;
+  Scalar quotient = x / y;
+  if (hasFma) {
+    Value rest = math::FmaOp::create(b, -quotient, y, x);
+    Scalar better(b, math::FmaOp::create(b, rest, y.like(1) / y, quotient), op.getType());
+    Scalar size = better.apply<math::AbsFOp>();
+    quotient = ((size > 0) & (size < INFINITY)).select(better, quotient);
+  }
+  op.replaceAllUsesWith(Value(quotient));
+  op.erase();
+}
+
+/// NVIDIA's driver drops a rounding to float16 if the value is widened again. So the float32 is
+/// rounded first, unless it is only stored.
+static void roundBeforeNarrowing(arith::TruncFOp op) {
+  if (!op.getType().isF16() || !op.getIn().getType().isF32() ||
+      llvm::all_of(op->getUsers(), llvm::IsaPred<memref::StoreOp, vector::FromElementsOp>))
+    return;
+  ImplicitLocOpBuilder b(op.getLoc(), op);
+  Type word = b.getIntegerType(32, false);
+  Scalar x(b, op.getIn(), b.getF32Type()), size = x.apply<math::AbsFOp>();
+  // The last bit of this sum is that of a float16, whether normal or subnormal.
+  Scalar power = (size.bitcast(word) & size.bitcast(word).like(0x7f800000)).bitcast(x.dtype());
+  Scalar large = (power < 0x1p-14).select(x.like(0.5), power * 0x1p13);
+  Scalar rounded =
+      (size > std::nextafter(65520.F, 0.F)).select(x.like(INFINITY), (size + large) - large);
+  op.getInMutable().set(math::CopySignOp::create(b, rounded, x));
+}
+
 namespace {
 
 struct WorkAroundVulkan : impl::WorkAroundVulkanBase<WorkAroundVulkan> {
@@ -76,6 +115,8 @@ struct WorkAroundVulkan : impl::WorkAroundVulkanBase<WorkAroundVulkan> {
     for (Operation &op : getOperation()) {
       if (!isa<func::FuncOp>(op)) {
         op.walk(compareInHalves);
+        op.walk([&](arith::DivFOp division) { divideExactly(division, target.has("fma")); });
+        op.walk(roundBeforeNarrowing);
         op.walk(avoidPositiveZero);
       }
     }

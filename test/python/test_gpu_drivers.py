@@ -10,7 +10,7 @@ from torch.export import Dim
 
 import torch_kiln
 from e2e_testing.harness import spirv
-from e2e_testing.harness.cuda_stand_in import launches
+from e2e_testing.harness.cuda_stand_in import assert_interpreted_match, launches
 from e2e_testing.harness.matching import assert_matches
 from e2e_testing.harness.ptx import assemble
 from torch_kiln._runtime import hardware
@@ -191,3 +191,31 @@ def test_the_ptx_versions_that_decide_the_least_driver(target, version):
     assert f".version {version}" in assemble(
         torch_kiln.compile(torch.neg, (ROWS,), backend="cuda", target=target)
     )
+
+
+def test_no_index_that_subtracts_is_left_for_the_driver_to_widen():
+    compiled = torch_kiln.compile(lambda x: F.pad(x, (1, 1, 1, 1)), (ROWS,), backend="vulkan")
+    (shader,) = shaders_of(compiled)
+    (masked,) = re.findall(r"(%\w+) = OpBitwiseAnd %uint %\w+ %uint_2147483647", shader)
+    assert re.search(rf"OpAccessChain .* {masked}\n", shader)
+    assert_matches(compiled(ROWS), F.pad(ROWS, (1, 1, 1, 1)))
+
+
+def test_a_rounding_to_float16_is_done_in_float32_and_is_exact():
+    halves = torch.arange(1 << 15, dtype=torch.int16).view(torch.float16).float()
+    middles = torch.cat([(halves[1:] + halves[:-1]) / 2, torch.tensor([65519.99, 65520, 1e38, 1e-30])])
+    x = torch.cat([halves, middles, -middles.nextafter(halves[:1]), middles.nextafter(halves[:1] + 1e9)])
+    compiled = torch_kiln.compile(lambda x: x.half().float(), (x,), backend="vulkan")
+    torch.testing.assert_close(compiled(x), x.half().float(), rtol=0, atol=0, equal_nan=True)
+    assert "OpFSub" in shaders_of(compiled)[0]
+
+
+def test_cuda_pins_no_memory_twice():
+    """A file stores equal weights once, and its programs share them."""
+    first, second = torch.ones(40, 40), torch.ones(40, 40)
+
+    def model(x):
+        return (x @ first.T).relu() @ second.T
+
+    compiled = torch_kiln.compile(model, backend="cuda", target="sm_80")
+    assert_interpreted_match(compiled, model, [torch.ones(3, 40)], [torch.ones(5, 40)])

@@ -46,6 +46,10 @@ Status remember(char *address, size_t bytes) {
   return Success;
 }
 
+Status pin(char *address, size_t bytes) {
+  return isAllocated(address, 1) ? refuse("pinning memory twice") : remember(address, bytes);
+}
+
 Status forget(char *address) {
   std::scoped_lock lock(mutex);
   allocations.erase(address);
@@ -235,7 +239,7 @@ Status cuGetProcAddress(const char *name, void **function) {
          *device = host;
          return Success;
        })},
-      {"cuMemHostRegister", entry(remember)},
+      {"cuMemHostRegister", entry(pin)},
       {"cuMemHostUnregister", entry(forget)},
       {"cuMemPoolCreate", entry(giveHandle)},
       {"cuMemcpyAsync", entry(copy)},

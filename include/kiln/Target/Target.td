@@ -14,7 +14,7 @@ def Kiln_Target : AttrDef<Kiln_Dialect, "Target"> {
   let cppClassName = "Target";
   let parameters = (ins
     EnumParameter<Kiln_Device>:$device,
-    // A CPU's architecture and instruction sets, by Linux's names. A GPU's dtypes, "shuffle", and
+    // A CPU's architecture and instruction sets, by Linux's names. A GPU's dtypes, "shuffle", "fma", "async_copy", and
     // its kind of tensor cores: "mma_sync" or "cooperative_matrix".
     OptionalParameter<"mlir::ArrayAttr">:$features,
     // Of one kernel.

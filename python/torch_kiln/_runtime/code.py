@@ -7,7 +7,7 @@ import json
 import os
 import re
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -162,10 +162,10 @@ class Code:
         for number in self.convention.parameters:
             self.parameters[number] = arrays.as_numpy(converted(weights[number], elements[number]))
 
-    def parameter_index(self) -> Any:
+    def parameter_index(self, as_bytes: Callable[[np.ndarray], np.ndarray] = arrays.as_bytes) -> Any:
         index = iree.ParameterIndex()
         for number, array in self.parameters.items():
-            index.add_buffer(parameter_name(number), arrays.as_bytes(array))
+            index.add_buffer(parameter_name(number), as_bytes(array))
         return index
 
     def _open(self, ordinal: int, threads: int, flushes: bool) -> _Session:
@@ -175,8 +175,13 @@ class Code:
                 return self._sessions[key]
             require_support(self.target, ordinal)
             device = open_device(self.target.backend, ordinal, threads)
-            weights = self.parameter_index().create_provider(PARAMETER_SCOPE)
-            module = iree.VmModule.copy_buffer(instance(), flushing(self.binary)) if flushes else self._module
+            weights = self.parameter_index(device.bytes_to_load).create_provider(PARAMETER_SCOPE)
+            module = self._module
+            # CUDA pins the module's constants too, which it can do only once.
+            if flushes or self.target.backend == "cuda":
+                module = iree.VmModule.copy_buffer(
+                    instance(), flushing(self.binary) if flushes else self.binary
+                )
             modules = [iree.create_io_parameters_module(instance(), weights)]
             modules += [iree.create_hal_module(instance(), device.hal), module]
             try:

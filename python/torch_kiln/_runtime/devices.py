@@ -30,6 +30,8 @@ _ELEMENT_TYPES = {
     }.items()
 }
 _OPENING = new_lock()
+_PINNED = weakref.WeakValueDictionary[int, np.ndarray]()
+"""By address, the weights that IREE holds for CUDA."""
 
 
 @functools.cache
@@ -65,6 +67,10 @@ class Device:
     def shares(self, array: Array) -> bool:
         """Whether the device works in the array's own memory."""
         return False
+
+    def bytes_to_load(self, weight: np.ndarray) -> np.ndarray:
+        """The memory that IREE reads a weight from."""
+        return arrays.as_bytes(weight)
 
     def await_writers(self, used: Iterable[Array]) -> None:
         """Waits for work that others have queued on the arrays."""
@@ -134,6 +140,15 @@ class _Cuda(Device):
 
     def shares(self, array: Array) -> bool:
         return arrays.is_on_gpu(array)
+
+    def bytes_to_load(self, weight: np.ndarray) -> np.ndarray:
+        # IREE pins that memory. CUDA refuses memory that is pinned already or read-only, and the
+        # copy that IREE then falls back on can hang, fault or give wrong weights.
+        with _OPENING:
+            is_pinnable = weight.flags.writeable and weight.ctypes.data not in _PINNED
+            content = arrays.as_bytes(weight if is_pinnable else arrays.copied(weight))
+            _PINNED[content.ctypes.data] = content
+        return content
 
     def await_writers(self, used: Iterable[Array]) -> None:
         # IREE has a stream of its own, and a call returns only when that has finished.

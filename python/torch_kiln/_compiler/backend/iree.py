@@ -2,6 +2,7 @@
 
 import functools
 import importlib.metadata
+import inspect
 import shlex
 from collections.abc import Sequence
 
@@ -12,7 +13,7 @@ from ..._support.generic_ir import operations, parsed
 from ..._support.reproducer import failure_report
 from ..._support.stages import ir_folder
 from ...errors import LoweringError
-from . import cache
+from . import cache, shaders
 from .shaders import with_amended_shaders
 from .targets import Toolchain
 
@@ -59,7 +60,9 @@ def _has_control_flow(source: str) -> bool:
 def compile_module(source: str, without_locations: str, toolchain: Toolchain, name: str) -> bytes:
     """Lines of the user's code serve only the errors, so moving them keeps the cached code."""
     flags = [*_FLAGS, *toolchain.flags]
-    key = cache.key_for(_versions(), *flags, *toolchain.float_modes, without_locations)
+    # Between releases, only its source tells how shaders are amended.
+    amending = [inspect.getsource(shaders), *toolchain.float_modes] if toolchain.float_modes else []
+    key = cache.key_for(_versions(), *flags, *amending, without_locations)
     if folder := ir_folder():
         dumps = folder.entry(f"iree-{name}")
         flags += [f"--dump-compilation-phases-to={dumps}", f"--iree-hal-dump-executable-binaries-to={dumps}"]

@@ -33,6 +33,26 @@ def _compute_as_written(function: Any) -> None:
             op.attributes["no_contraction"] = ir.UnitAttr.get()
 
 
+def _let_indices_wrap(function: Any) -> None:
+    """NVIDIA's driver moves the -1 of an index such as i - 1 into the address, as 2^32 - 1."""
+    subtracting = set()
+    for op in operations(function):
+        if op.name == "spirv.Constant":
+            if isinstance(value := op.attributes["value"], ir.IntegerAttr) and value.value < 0:
+                subtracting.add(op.result)
+        elif op.name in ("spirv.IAdd", "spirv.IMul") and not subtracting.isdisjoint(op.operands):
+            subtracting.add(op.result)
+        elif op.name == "spirv.InBoundsAccessChain" and op.operands[-1] in subtracting:
+            *others, index = op.operands
+            with ir.InsertionPoint(op):
+                bits = {"value": ir.IntegerAttr.get(index.type, 2**31 - 1)}
+                mask = ir.Operation.create("spirv.Constant", [index.type], attributes=bits).result
+                index = ir.Operation.create("spirv.BitwiseAnd", [index.type], [index, mask]).result
+                plain = ir.Operation.create("spirv.AccessChain", [op.result.type], [*others, index])
+            op.result.replace_all_uses_with(plain.result)
+            op.erase()
+
+
 def _use_vulkan_memory_model(shader: Any) -> None:
     """In that model, a barrier orders only the accesses that say they are shared."""
     shader.attributes["memory_model"] = _enum("memory_model", "Vulkan")
@@ -53,6 +73,7 @@ def _amend(shader: Any, float_modes: Sequence[str]) -> None:
     for op in children(shader):
         if op.name == "spirv.func":
             _compute_as_written(op)
+            _let_indices_wrap(op)
         elif op.name == "spirv.EntryPoint":
             for mode, width in itertools.product(float_modes, widths):
                 asked = {"fn": op.attributes["fn"], "execution_mode": _enum("execution_mode", mode)}

@@ -256,13 +256,14 @@ def _vulkan(name: str | None) -> Toolchain:
         "shuffle": {f"subgroup{gpu.subgroup_size}"},
         "cooperative_matrix": {"cooperative_matrix"},
     }
+    is_desktop = gpu.vendor in (_NVIDIA, _AMD)
     description = Description(
         "vulkan",
-        tuple(feature for feature, needed in needs.items() if needed <= gpu.features),
+        (*(feature for feature, needed in needs.items() if needed <= gpu.features), *["fma"] * is_desktop),
         subgroup_size=gpu.subgroup_size,
         shared_memory_bytes=gpu.shared_bytes,
         max_workgroup_threads=gpu.threads,
-        multiprocessors=_ASSUMED_MULTIPROCESSORS if gpu.vendor in (_NVIDIA, _AMD) else None,
+        multiprocessors=_ASSUMED_MULTIPROCESSORS if is_desktop else None,
     )
     return Toolchain(
         Target("vulkan", gpu.name, tuple(sorted(gpu.features))),
