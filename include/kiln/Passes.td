@@ -31,6 +31,10 @@ def IntegerContractions : Pass<"torch-integer-contractions", "mlir::func::FuncOp
   let options = [Option<"groups", "groups", "bool", "true", "Also where scales vary by group along the depth">];
 }
 
+def KeepWhole : Pass<"torch-keep-whole", "mlir::func::FuncOp"> {
+  let summary = "Mark the attention, and the writes to parts of state, that become ops of the kiln dialect";
+}
+
 def FixSizes : Pass<"torch-fix-sizes", "mlir::func::FuncOp"> {
   let summary = "Give a function's first tensor arguments static sizes, which conversions carry through";
   let options = [ListOption<"sizes", "sizes", "std::string", "A shape like 2x3 for each, or - to leave one as it is">];
@@ -40,7 +44,7 @@ def FixSizes : Pass<"torch-fix-sizes", "mlir::func::FuncOp"> {
 
 def ConvertTorchToLinalg : Pass<"convert-torch-to-linalg", "mlir::func::FuncOp"> {
   let summary = "Lower torch ops to linalg on tensors, or report each that cannot be";
-  let dependentDialects = !listconcat(linalgDialects, ["kiln::torch::TorchConversionDialect"]);
+  let dependentDialects = !listconcat(linalgDialects, ["kiln::KilnDialect", "kiln::torch::TorchConversionDialect"]);
 }
 
 def Requantise : Pass<"kiln-requantise", "mlir::func::FuncOp"> {
@@ -126,7 +130,7 @@ def SkipUnusedRows : Pass<"kiln-skip-unused-rows", "mlir::func::FuncOp"> {
 }
 
 def UpdateInPlace : Pass<"kiln-update-in-place", "mlir::func::FuncOp"> {
-  let summary = "Let the last ops overwrite the arguments marked kiln.updated_by, if no check failed";
+  let summary = "Let ops overwrite the arguments marked kiln.updated_by, which a failed check leaves as they were";
   let dependentDialects = !listconcat(linalgDialects, ["kiln::iree::UtilDialect"]);
 }
 

@@ -66,6 +66,14 @@ SetVector<Operation *> readersOf(Value value) {
   return readers;
 }
 
+Value copyBody(OpBuilder &b, linalg::GenericOp op, ValueRange arguments) {
+  IRMapping values;
+  values.map(op.getBody()->getArguments(), arguments);
+  for (Operation &inner : op.getBody()->without_terminator())
+    b.clone(inner, values);
+  return values.lookupOrDefault(op.getBody()->getTerminator()->getOperand(0));
+}
+
 TypedAttr constantStart(linalg::GenericOp op) {
   TypedAttr start;
   auto fill = op.getOutputs()[0].getDefiningOp<linalg::FillOp>();

@@ -20,6 +20,8 @@ std::optional<unsigned> updatingResult(Value value) {
   return number ? std::optional<unsigned>(number.getValue().getLimitedValue(~0U)) : std::nullopt;
 }
 
+bool isUnrestored(Value state) { return argumentAttribute(state, kUnrestoredAttribute) != nullptr; }
+
 Value checkedFlag(cf::AssertOp check) {
   auto comparison = check.getArg().getDefiningOp<arith::CmpIOp>();
   if (!comparison || comparison.getPredicate() != arith::CmpIPredicate::eq ||

@@ -84,7 +84,7 @@ static std::string replaceResults(Operation *op, SmallVector<Value> values) {
 static std::string decomposeIfPossible(Operation *op) {
   if (decompose::touchesComplex(op))
     return decompose::decomposeComplex(op);
-  const auto *rule = decompose::decompositions().find(op);
+  const auto *rule = op->hasAttr(kWholeAttribute) ? nullptr : decompose::decompositions().find(op);
   return rule ? decompose::decomposeOp(op, *rule) : "this operator has no lowering";
 }
 

@@ -11,11 +11,6 @@ namespace kiln {
 // IREE computes bfloat16 in float32, and drops the rounding between two ops. It keeps bit
 // operations.
 
-static Scalar widenBFloat16(ImplicitLocOpBuilder &b, Scalar x) {
-  Scalar bits = x.bitcast(b.getIntegerType(16, false)).to(b.getIntegerType(32, false));
-  return bits.apply<arith::ShLIOp>(bits.like(16)).bitcast(b.getF32Type());
-}
-
 static Scalar roundToBFloat16(ImplicitLocOpBuilder &b, Scalar x) {
   Scalar bits = x.bitcast(b.getIntegerType(32, false));
   auto upperHalf = [](Scalar word) { return word.apply<arith::ShRUIOp>(word.like(16)); };
@@ -98,13 +93,6 @@ static Scalar float32Sine(ImplicitLocOpBuilder &b, Scalar x, int quarters) {
   return (magnitude(x) < kInfinity).select(result, x.like(kNaN));
 }
 
-static Scalar fusedPolynomial(Scalar x, ArrayRef<double> coefficients) {
-  Scalar sum = x.like(coefficients.back());
-  for (double coefficient : llvm::reverse(coefficients.drop_back()))
-    sum = sum.apply<math::FmaOp>(x, x.like(coefficient));
-  return sum;
-}
-
 /// A minimax fit of erf(x) / x in x², good to 4e-7 in float32.
 static Scalar float32Erf(Scalar x) {
   constexpr std::array kAbove{1.12837911,    0.190407708,    0.0527488925,
@@ -124,28 +112,6 @@ static Scalar float32Tanh(Scalar x) {
   Scalar below =
       isSmall.select((square * 15 + 420) * square + 945, (size * 2).apply<math::ExpOp>() + 1);
   return withSignOf(isSmall.select(size, x.like(1)) - above / below, x);
-}
-
-/// exp(rest) * 2 ** n. IREE's own gives no subnormal results.
-static Scalar float32Exp(ImplicitLocOpBuilder &b, Scalar x) {
-  // A minimax fit, good to 4e-9 while |rest| is at most log(2) / 2.
-  constexpr std::array kSeries{1.0,          1.0,           0.499999934,  0.166665205,
-                               0.0416683899, 0.00836873581, 0.00138145599};
-  // The first part of log(2), times any n, is exact.
-  constexpr double kHigh = 0x1.62e4p-1, kLow = std::numbers::ln2 - kHigh;
-  // At the lower end n is -254, which makes both factors 0. So a masked score does not underflow,
-  // which is slow on some CPUs.
-  x = (x < -176).select(x.like(-176), x);
-  x = (x > 89).select(x.like(89), x);
-  Scalar n = (x * std::numbers::log2e).apply<math::RoundEvenOp>();
-  Scalar rest = n.apply<math::FmaOp>(x.like(-kLow), n.apply<math::FmaOp>(x.like(-kHigh), x));
-  // The low bits of this are the sum of the two factors' biased exponents.
-  Scalar both = (n + (0x1p23 + 254)).bitcast(b.getIntegerType(32, false));
-  Scalar half = both.apply<arith::ShRUIOp>(both.like(1));
-  auto factor = [&](Scalar bits) {
-    return bits.apply<arith::ShLIOp>(bits.like(23)).bitcast(x.dtype());
-  };
-  return fusedPolynomial(rest, kSeries) * factor(half) * factor(both - half);
 }
 
 /// IREE's own is fast and exact, but takes a subnormal for the smallest normal number.

@@ -18,18 +18,33 @@ Value updatedTensor(Operation *op) {
   return number < 0 ? Value() : op->getOperand(1 + number);
 }
 
+Value beforeUpdates(Value tensor) {
+  while (Value earlier = updatedTensor(tensor.getDefiningOp()))
+    tensor = earlier;
+  return tensor;
+}
+
 Value barrier(ImplicitLocOpBuilder &b, Value value) {
   return createOp(b, "util.optimization_barrier", value, value.getType())->getResult(0);
 }
 
 void takeOver(ImplicitLocOpBuilder &b, BlockArgument argument) {
-  Type type = argument.getType();
+  auto type = cast<RankedTensorType>(argument.getType());
+  auto uses = llvm::to_vector(llvm::make_pointer_range(argument.getUses()));
   argument.setType(OpaqueType::get(b.getStringAttr(kHal), "buffer_view"));
-  Operation *import = createOp(b, "hal.tensor.import", argument, type,
+  SmallVector<Value> operands{argument};
+  for (int64_t dim : llvm::seq(type.getRank()))
+    if (type.isDynamicDim(dim))
+      operands.push_back(createOp(b, "hal.buffer_view.dim", argument, b.getIndexType(),
+                                  {{"index", b.getIndexAttr(dim)}})
+                             ->getResult(0));
+  auto sizes = static_cast<int32_t>(type.getNumDynamicDims());
+  Operation *import = createOp(b, "hal.tensor.import", operands, type,
                                {{"consume", b.getUnitAttr()},
-                                {"operandSegmentSizes", b.getDenseI32ArrayAttr({1, 0, 0, 0})},
+                                {"operandSegmentSizes", b.getDenseI32ArrayAttr({1, sizes, 0, 0})},
                                 {"target_encoding", TypeAttr::get(type)}});
-  argument.replaceAllUsesExcept(import->getResult(0), import);
+  for (OpOperand *use : uses)
+    use->set(import->getResult(0));
 }
 
 void eraseDeadOps(Operation *root) {

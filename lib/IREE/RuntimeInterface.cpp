@@ -94,7 +94,7 @@ static bool takesWorkspace(func::FuncOp function) {
   for (Operation &op : function.front()) {
     if (isa<tensor::ExtractOp, RegionBranchOpInterface>(op))
       return false;
-    if (!iree::isDispatch(&op) || llvm::all_of(op.getUsers(), llvm::IsaPred<func::ReturnOp>))
+    if (!iree::isDispatch(&op) || iree::updatedTensor(&op) || llvm::all_of(op.getUsers(), llvm::IsaPred<func::ReturnOp>))
       continue;
     for (Type result : op.getResultTypes()) {
       auto type = cast<RankedTensorType>(result);
@@ -196,8 +196,7 @@ static void convertArguments(func::FuncOp function, llvm::json::Object &manifest
       argument.replaceAllUsesWith(readWeight(b, argument.getArgNumber(), argument.getType()));
     }
     auto overwrites = [&](Operation *user) { return iree::updatedTensor(user) == argument; };
-    if (updatingResult(argument) && llvm::any_of(argument.getUsers(), overwrites) &&
-        cast<RankedTensorType>(argument.getType()).hasStaticShape())
+    if (updatingResult(argument) && llvm::any_of(argument.getUsers(), overwrites))
       iree::takeOver(b, argument);
     dropped.push_back(argument.use_empty());
   }
@@ -219,8 +218,8 @@ static void applyConvention(func::FuncOp function, ArrayRef<unsigned> unsized,
   llvm::json::Array overwriting;
   for (auto [index, type] : llvm::enumerate(results->getOperandTypes())) {
     auto tensor = cast<RankedTensorType>(type);
-    Value target = iree::updatedTensor(results->getOperand(index).getDefiningOp());
-    bool overwrites = target && updatingResult(target) == index && !isEmpty(type);
+    Value result = results->getOperand(index), target = iree::beforeUpdates(result);
+    bool overwrites = target != result && updatingResult(target) == index && !isEmpty(type);
     if (overwrites)
       overwriting.push_back(index);
     types.push_back(llvm::json::Array{llvm::formatv("{0}", tensor.getElementType()).str(),

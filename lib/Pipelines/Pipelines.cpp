@@ -136,6 +136,8 @@ static void addGroups(OpPassManager &pm) {
 }
 
 static void buildCpuPipeline(OpPassManager &pm, const CodegenOptions &options) {
+  if (!options.fromTosa)
+    pm.addNestedPass<func::FuncOp>(createKeepWhole());
   (options.fromTosa ? addTosaToLinalg : addLinalgToRun)(pm);
   // Hoisting comes before fusion, which would mix work on weights into the kernels,
   // and again at the end, for the packing that the kernels need. TOSA has its @prepare already.

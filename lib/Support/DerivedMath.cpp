@@ -13,6 +13,40 @@ Scalar polynomial(Scalar x, int count, function_ref<double(int)> coefficient) {
   return sum;
 }
 
+Scalar fusedPolynomial(Scalar x, ArrayRef<double> coefficients) {
+  Scalar sum = x.like(coefficients.back());
+  for (double coefficient : llvm::reverse(coefficients.drop_back()))
+    sum = sum.apply<math::FmaOp>(x, x.like(coefficient));
+  return sum;
+}
+
+// It is exp(rest) * 2 ** n.
+Scalar float32Exp(ImplicitLocOpBuilder &b, Scalar x) {
+  // A minimax fit, good to 4e-9 while |rest| is at most log(2) / 2.
+  constexpr std::array kSeries{1.0,          1.0,           0.499999934,  0.166665205,
+                               0.0416683899, 0.00836873581, 0.00138145599};
+  // The first part of log(2), times any n, is exact.
+  constexpr double kHigh = 0x1.62e4p-1, kLow = std::numbers::ln2 - kHigh;
+  // At the lower end n is -254, which makes both factors 0. So a masked score does not underflow,
+  // which is slow on some CPUs.
+  x = (x < -176).select(x.like(-176), x);
+  x = (x > 89).select(x.like(89), x);
+  Scalar n = (x * std::numbers::log2e).apply<math::RoundEvenOp>();
+  Scalar rest = n.apply<math::FmaOp>(x.like(-kLow), n.apply<math::FmaOp>(x.like(-kHigh), x));
+  // The low bits of this are the sum of the two factors' biased exponents.
+  Scalar both = (n + (0x1p23 + 254)).bitcast(b.getIntegerType(32, false));
+  Scalar half = both.apply<arith::ShRUIOp>(both.like(1));
+  auto factor = [&](Scalar bits) {
+    return bits.apply<arith::ShLIOp>(bits.like(23)).bitcast(x.dtype());
+  };
+  return fusedPolynomial(rest, kSeries) * factor(half) * factor(both - half);
+}
+
+Scalar widenBFloat16(ImplicitLocOpBuilder &b, Scalar x) {
+  Scalar bits = x.bitcast(b.getIntegerType(16, false)).to(b.getIntegerType(32, false));
+  return bits.apply<arith::ShLIOp>(bits.like(16)).bitcast(b.getF32Type());
+}
+
 Scalar magnitude(Scalar x) { return x.apply<math::AbsFOp>(); }
 Scalar withSignOf(Scalar value, Scalar sign) { return value.apply<math::CopySignOp>(sign); }
 

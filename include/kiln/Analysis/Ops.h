@@ -21,6 +21,9 @@ Value beforeViews(Value tensor);
 /// The ops that use `value` or a view of it. For a use inside an op of its block, it is that op.
 SetVector<Operation *> readersOf(Value value);
 
+/// Builds the op's scalar code for the given elements of its operands.
+Value copyBody(OpBuilder &b, linalg::GenericOp op, ValueRange arguments);
+
 /// The number that each of a reduction's totals starts from, or null unless that is a constant.
 TypedAttr constantStart(linalg::GenericOp op);
 /// The op that joins a term to the total in a reduction's body. Null if the total has another use,

@@ -17,6 +17,8 @@ constexpr StringLiteral kDequantisesAttribute = "kiln.dequantises";
 constexpr StringLiteral kPrepareAttribute = "kiln.prepare";
 /// Marks a function argument that may be overwritten, with the number of its new value's result.
 constexpr StringLiteral kUpdatedAttribute = "kiln.updated_by";
+/// Marks such an argument if the parts that the function overwrites hold nothing that is needed.
+constexpr StringLiteral kUnrestoredAttribute = "kiln.unrestored";
 /// Marks the op that stands for the status word, until the checks have been gathered into one.
 constexpr StringLiteral kStatusAttribute = "kiln.status";
 /// Marks the transpose that gives a tensor, stored in another order, its order in the program.
@@ -24,6 +26,7 @@ constexpr StringLiteral kLayoutAttribute = "kiln.layout";
 bool isWeight(Value value);
 std::optional<int64_t> lowestNibble(Value weight);
 std::optional<unsigned> updatingResult(Value value);
+bool isUnrestored(Value state);
 
 /// The tensor<i32> that `check` requires to be zero, or null.
 Value checkedFlag(cf::AssertOp check);

@@ -77,9 +77,11 @@ Value partOf(ImplicitLocOpBuilder &b, Value vector, int64_t start, RankedTensorT
 bool isDispatch(Operation *op);
 /// The operand that a dispatch of ours works on in place, or null.
 Value updatedTensor(Operation *op);
+/// The tensor that a series of such dispatches started from. Without any, it is `tensor`.
+Value beforeUpdates(Value tensor);
 /// The same value, which IREE cannot see through.
 Value barrier(ImplicitLocOpBuilder &b, Value value);
-/// Lets kernels overwrite an argument of static shape. IREE would copy it if others read it first.
+/// Lets kernels overwrite an argument. IREE would copy it if others read it first.
 void takeOver(ImplicitLocOpBuilder &b, BlockArgument argument);
 /// Unlike MLIR's passes, this knows that of dispatches.
 void eraseDeadOps(Operation *root);

@@ -16,6 +16,12 @@ Scalar float64Math(Operation *op, Scalar x, Scalar y, int exponentBits);
 
 /// The polynomial with `count` coefficients, from the constant one.
 Scalar polynomial(Scalar x, int count, function_ref<double(int)> coefficient);
+/// The same with fused multiply-adds.
+Scalar fusedPolynomial(Scalar x, ArrayRef<double> coefficients);
+/// Unlike IREE's, it gives subnormal results.
+Scalar float32Exp(ImplicitLocOpBuilder &b, Scalar x);
+/// By bit operations.
+Scalar widenBFloat16(ImplicitLocOpBuilder &b, Scalar x);
 Scalar magnitude(Scalar x);
 Scalar withSignOf(Scalar value, Scalar sign);
 /// `base ** exponent`, given `|base| ** exponent`.

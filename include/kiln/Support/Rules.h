@@ -16,6 +16,8 @@ using Ints = SmallVector<int64_t>;
 
 /// Marks an aten.amax that gives the lowest value for an empty dimension, instead of raising.
 constexpr StringLiteral kMayBeEmptyAttribute = "kiln.may_be_empty";
+/// Marks an op that becomes one op of the kiln dialect, instead of upstream ones.
+constexpr StringLiteral kWholeAttribute = "kiln.whole";
 
 /// The values that replace an op's results, or the reason why there are none.
 /// A value may be null if its result is unused.

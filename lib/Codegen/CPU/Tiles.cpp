@@ -45,11 +45,7 @@ Size TiledGroup::operations() const {
 }
 
 std::string TiledGroup::sizes() const {
-  Shape all{s.batches, s.rows, s.columns, k};
-  auto text = [](const Size &size) {
-    return size.isStatic() ? std::to_string(size.staticValue()) : "D";
-  };
-  return llvm::join(llvm::map_range(all, text), "x");
+  return spelled({s.batches, s.rows, s.columns, k});
 }
 
 TileCode::TileCode(iree::KernelBody &b, const TiledGroup &tiled, const Size &batch)

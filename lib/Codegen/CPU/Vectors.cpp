@@ -43,6 +43,46 @@ Value VectorCode::acrossLanes(Value vector, function_ref<Value(Value, Value)> co
   return vector;
 }
 
+Values VectorCode::transposed(Values rows) {
+  // Each round swaps the blocks beside the diagonal, in squares of twice their size.
+  for (int64_t span = lanes / 2; span > 0; span /= 2)
+    for (int64_t row : llvm::seq(lanes))
+      if (!(row & span))
+        std::tie(rows[row], rows[row + span]) = swapBlocks(rows[row], rows[row + span], span);
+  return rows;
+}
+
+Value VectorCode::sumsOf(Values rows) {
+  for (int64_t span = lanes / 2; span > 0; span /= 2) {
+    for (int64_t row : llvm::seq(span)) {
+      auto [low, high] = swapBlocks(rows[row], rows[row + span], span);
+      rows[row] = arith::AddFOp::create(b, low, high);
+    }
+  }
+  return rows[0];
+}
+
+std::pair<Value, Value> VectorCode::swapBlocks(Value upper, Value lower, int64_t span) {
+  auto picked = [&](int64_t shift) -> Value {
+    auto from = [&](int64_t lane) { return (lane & span ? lane - span + lanes : lane) + shift; };
+    return vector::ShuffleOp::create(b, upper, lower, llvm::map_to_vector(llvm::seq(lanes), from));
+  };
+  Value first = picked(0);
+  return {first, picked(span)};
+}
+
+Value VectorCode::apply(Value vector, function_ref<Scalar(Scalar)> formula) {
+  Region region;
+  Block &body = region.emplaceBlock();
+  Type element = getElementTypeOrSelf(vector);
+  {
+    OpBuilder::InsertionGuard guard(b);
+    b.setInsertionPointToStart(&body);
+    linalg::YieldOp::create(b, Value(formula({b, body.addArgument(element, b.getLoc()), element})));
+  }
+  return evaluate({&body, {}}, vector, {});
+}
+
 Value VectorCode::evaluate(const Stage &stage, Value previous, function_ref<Value(int64_t)> read,
                            Value wanted) {
   IRMapping values;
@@ -60,6 +100,8 @@ Value VectorCode::evaluate(const Stage &stage, Value previous, function_ref<Valu
     return matchPattern(scalar, m_Constant(&constant)) ? splat(constant) : values.lookup(scalar);
   };
   for (Operation &op : stage.body->without_terminator()) {
+    if (isa<arith::ConstantOp>(op))
+      continue;
     Values operands = llvm::map_to_vector(op.getOperands(), vectorFor);
     auto term = isa<arith::AddFOp>(op) && op.getOperand(0) == stage.body->getArguments().back()
                     ? operands[1].getDefiningOp<arith::MulFOp>()

@@ -35,6 +35,13 @@ Values KernelContext::dispatch(StringRef name, const Size &items, ArrayRef<iree:
                           });
 }
 
+std::string spelled(ArrayRef<Size> sizes) {
+  auto text = [](const Size &size) {
+    return size.isStatic() ? std::to_string(size.staticValue()) : "D";
+  };
+  return llvm::join(llvm::map_range(sizes, text), "x");
+}
+
 int64_t floatOperations(Block &body) {
   return llvm::count_if(body, [](Operation &op) {
     return op.hasTrait<OpTrait::Elementwise>() && !isa<CastOpInterface>(op) &&

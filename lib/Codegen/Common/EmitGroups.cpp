@@ -6,7 +6,10 @@ namespace kiln {
 #include "kiln/Passes.h.inc"
 
 /// Nothing if the target has no kernel for the group.
-static Values emitGroup(const KernelContext &context, GroupOp op) {
+static Values emitGroup(const KernelContext &context, Operation *planned) {
+  if (auto attention = dyn_cast<AttentionOp>(planned))
+    return context.target().isCpu() ? emitOnCpu(context, attention) : Values();
+  auto op = cast<GroupOp>(planned);
   Views &views = context.views;
   auto parts = llvm::to_vector(op.getBody()->getOps<GroupOp>());
   auto onCpu = [&](const auto &group) {
@@ -34,8 +37,10 @@ namespace {
 
 struct EmitGroups : impl::EmitGroupsBase<EmitGroups> {
   void runOnOperation() override {
-    SmallVector<GroupOp> groups;
-    getOperation().walk<WalkOrder::PreOrder>([&](GroupOp op) {
+    SmallVector<Operation *> groups;
+    getOperation().walk<WalkOrder::PreOrder>([&](Operation *op) {
+      if (!isa<GroupOp, AttentionOp>(op))
+        return WalkResult::advance();
       groups.push_back(op);
       return WalkResult::skip();
     });
@@ -43,16 +48,16 @@ struct EmitGroups : impl::EmitGroupsBase<EmitGroups> {
     ImplicitLocOpBuilder b(getOperation().getLoc(), &getContext());
     Views views(b);
     // From the last, so that each sees its inputs as the plan did.
-    for (GroupOp op : llvm::reverse(groups)) {
-      b.setLoc(op.getLoc());
+    for (Operation *op : llvm::reverse(groups)) {
+      b.setLoc(op->getLoc());
       b.setInsertionPoint(op);
       Values results = emitGroup({b, views, kernels}, op);
-      if (ValueRange(results).getTypes() != op.getResultTypes()) {
-        op.emitOpError("does not hold what this target's kernel for its kind computes");
+      if (ValueRange(results).getTypes() != op->getResultTypes()) {
+        op->emitOpError("does not hold what this target's kernel for its kind computes");
         return signalPassFailure();
       }
-      op.replaceAllUsesWith(results);
-      op.erase();
+      op->replaceAllUsesWith(results);
+      op->erase();
     }
     getOperation().walk([](RowMajorOp op) { op.replaceAllUsesWith(op.getSource()); });
     for (auto function : getOperation().getOps<func::FuncOp>())

@@ -40,15 +40,19 @@ static void copyUnsafeTargets(const KernelContext &context, Block &body) {
   });
   for (Operation &op : body) {
     Value target = iree::updatedTensor(&op);
-    if (!target || !updatingResult(target))
+    if (!target || !updatingResult(iree::beforeUpdates(target)))
       continue;
     auto comesFirst = [&](Operation *user) {
       return iree::isDispatch(user) && user->isBeforeInBlock(&op);
     };
     if (!waits && llvm::count_if(target.getUsers(), std::not_fn(comesFirst)) == 1)
       continue;
-    context.b.setInsertionPoint(&op);
-    auto operands = llvm::reverse(op.getOpOperands());
+    // The whole series of updates then works on the copy, since none would be undone in the state.
+    Operation *first = &op;
+    for (; target.getDefiningOp(); target = iree::updatedTensor(first))
+      first = target.getDefiningOp();
+    context.b.setInsertionPoint(first);
+    auto operands = llvm::reverse(first->getOpOperands());
     llvm::find_if(operands, [&](OpOperand &operand) {
       return operand.get() == target;
     })->set(emitCopy(context, target).value);
@@ -70,6 +74,7 @@ struct EmitUngrouped : impl::EmitUngroupedBase<EmitUngrouped> {
         })
         .Case([&](linalg::LinalgOp op) { return emitLinalg(context, op); })
         .Case([&](scf::ForOp op) { return emitUpdateLoop(context, op); })
+        .Case([&](PutOp op) { return emitPut(context, op); })
         .Case([&](tensor::ConcatOp op) { return emitConcat(context, op); })
         .Case([&](tensor::PadOp op) { return emitPad(context, op); })
         .Case([&](tensor::ExtractSliceOp op) { return emitCopy(context, op).value; })

@@ -32,14 +32,6 @@ static AffineMap mapFromResult(linalg::GenericOp op, OpOperand *input) {
       inversePermutation(op.getIndexingMapsArray().back()));
 }
 
-static Value copyBody(OpBuilder &b, linalg::GenericOp op, ValueRange arguments) {
-  IRMapping values;
-  values.map(op.getBody()->getArguments(), arguments);
-  for (Operation &inner : op.getBody()->without_terminator())
-    b.clone(inner, values);
-  return values.lookupOrDefault(op.getBody()->getTerminator()->getOperand(0));
-}
-
 /// Computes one element of a tensor that is made of weights.
 static Value elementAt(ImplicitLocOpBuilder &b, Value tensor, const Shape &at) {
   if (Operation *op = tensor.getDefiningOp(); isReshape(op)) {

@@ -37,6 +37,52 @@ static bool isWorthFusing(OpOperand *operand) {
          });
 }
 
+/// A part of a concatenation: a slice, and perhaps an elementwise op on that alone.
+static std::pair<tensor::ExtractSliceOp, linalg::GenericOp> partOf(Value tensor) {
+  auto op = tensor.getDefiningOp<linalg::GenericOp>();
+  if (!isElementwise(op) || op.getNumDpsInputs() != 1 || op.hasIndexSemantics() ||
+      !llvm::all_of(op.getIndexingMapsArray(), std::mem_fn(&AffineMap::isIdentity)))
+    op = nullptr;
+  return {(op ? op.getInputs()[0] : tensor).getDefiningOp<tensor::ExtractSliceOp>(), op};
+}
+
+/// A concatenation of two parts of one tensor, as in a rotary embedding, becomes a formula. That
+/// then fuses with the elementwise op that reads it.
+static void rewriteAsFormula(tensor::ConcatOp concat) {
+  auto parts = llvm::map_to_vector(concat.getInputs(), partOf);
+  if (parts.size() != 2 || !parts[0].first || !parts[1].first ||
+      parts[0].first.getSource() != parts[1].first.getSource() || !concat->hasOneUse() ||
+      !isElementwise(dyn_cast<linalg::GenericOp>(*concat->user_begin())) ||
+      isCopy(*concat->user_begin()))
+    return;
+  ImplicitLocOpBuilder b(concat.getLoc(), concat);
+  Views views(b);
+  Size split = views.shape(concat.getInputs()[0])[concat.getDim()];
+  Value empty = tensor::EmptyOp::create(b, mixedSizes(b, views.shape(concat)),
+                                        concat.getType().getElementType());
+  auto formula = [&](OpBuilder &, Location, ValueRange) {
+    SmallVector<Value> at;
+    for (int64_t loop : llvm::seq(concat.getRank()))
+      at.push_back(linalg::IndexOp::create(b, loop));
+    Value &along = at[concat.getDim()];
+    auto read = [&](size_t number) {
+      return [&, number](OpBuilder &, Location) {
+        auto [slice, op] = parts[number];
+        along = number ? (Size(b, along) - split).materialize(b) : along;
+        Value element = tensor::ExtractOp::create(b, slice, at);
+        scf::YieldOp::create(b, op ? copyBody(b, op, element) : element);
+      };
+    };
+    Value isFirst = arith::CmpIOp::create(b, arith::CmpIPredicate::slt, along, split.materialize(b));
+    linalg::YieldOp::create(b, scf::IfOp::create(b, isFirst, read(0), read(1)).getResults());
+  };
+  SmallVector<utils::IteratorType> kinds(concat.getRank(), utils::IteratorType::parallel);
+  auto op = linalg::GenericOp::create(b, empty.getType(), ValueRange(), empty,
+                                      b.getMultiDimIdentityMap(concat.getRank()), kinds, formula);
+  concat.replaceAllUsesWith(b.createOrFold<tensor::CastOp>(concat.getType(), op.getResult(0)));
+  concat.erase();
+}
+
 namespace {
 
 struct FuseElementwise : impl::FuseElementwiseBase<FuseElementwise> {
@@ -47,6 +93,7 @@ struct FuseElementwise : impl::FuseElementwiseBase<FuseElementwise> {
       if (!isa<linalg::FillOp, linalg::GenericOp>(op))
         (void)linalg::generalizeNamedOp(rewriter, op);
     });
+    getOperation().walk(rewriteAsFormula);
     RewritePatternSet patterns(&getContext());
     linalg::populateElementwiseOpsFusionPatterns(patterns, isWorthFusing);
     (void)applyPatternsGreedily(getOperation(), std::move(patterns));

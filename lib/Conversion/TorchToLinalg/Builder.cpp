@@ -239,6 +239,9 @@ void Builder::requireNone(const Tensor &input, function_ref<Scalar(Scalar)> isBa
                           StringRef message) {
   if (input.isEmpty() || !checksValues)
     return;
+  if (auto filled = Value(input).getDefiningOp<linalg::FillOp>();
+      filled && matchPattern(Value(isBad({*this, filled.value(), input.dtype()})), m_Zero()))
+    return;
   Type flag = getIntegerType(32, /*isSigned=*/true);
   Tensor found = reduce(fill({}, constant(0, flag)), input.shape(),
                         [&](const Indices &, const Indices &at, Scalar seen) {

@@ -1,4 +1,5 @@
 // The builder's reshapes, slices and padding.
+#include "kiln/Analysis/Views.h"
 #include "kiln/Conversion/TorchToLinalg/Builder.h"
 
 namespace kiln::to_linalg {
@@ -137,6 +138,19 @@ Tensor Builder::insertSlice(const Tensor &source, const Tensor &target, const In
     }
     return isInside.select(readable.extract(from), target[at]);
   });
+}
+
+Tensor Builder::put(const Tensor &target, const Tensor &values, int64_t ordered,
+                    function_ref<Indices(const Indices &at)> place) {
+  if (target.isEmpty() || values.isEmpty())
+    return target;
+  Shape strides = contiguousStrides(target.shape());
+  Tensor positions = generate(values.shape(), torch::int64Dtype(context), [&](const Indices &at) {
+    return scalar(positionOf(0, strides, place(at)));
+  });
+  return wrap(PutOp::create(*this, Value(target).getType(), target, convert(values, target.dtype()),
+                            positions, /*condition=*/Value(), ordered, /*in_place=*/false),
+              target.dtype(), target.shape());
 }
 
 Tensor Builder::pad(const Tensor &input, const Indices &before, const Indices &after,

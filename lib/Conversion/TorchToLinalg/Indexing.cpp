@@ -193,7 +193,7 @@ static Lowered index(Builder &b, Tensor input, OptionalTensors indices) {
   });
 }
 
-/// At one position, as a step of decoding writes its cache, the update is a single pass.
+/// At one position, the update is a single pass.
 static Tensor putOne(Builder &b, const Tensor &input, const AdvancedIndex &index,
                      const Tensor &values, Update update) {
   Indices origin(index.common.size(), 0);
@@ -226,18 +226,26 @@ static Lowered indexPut(Builder &b, Tensor input, OptionalTensors indices, Tenso
                   describe(shape));
 
   Update update = accumulates ? Update::Add : Update::Replace;
-  if (product(index.common).is(1))
+  bool isWhole = b.isMarked(kWholeAttribute);
+  if (!isWhole && product(index.common).is(1))
     return putOne(b, input, index, values, update);
+  int64_t rank = std::ssize(index.common);
+  Tensor updates = b.generate(index.common + index.others, input.dtype(), [&](const Indices &at) {
+    return values.broadcast(at.slice(rank, rank + index.first) + at.slice(0, rank) +
+                            at.slice(rank + index.first));
+  });
+  if (isWhole)
+    return b.put(input, updates, rank, [&](const Indices &at) {
+      Indices place = at.slice(rank);
+      for (auto [dim, checked] : llvm::zip(index.indexed, index.checked))
+        place.insert(place.begin() + dim, checked[at.slice(0, rank)]);
+      return place;
+    });
   Tensor rows = b.generate(index.common, torch::int64Dtype(b.getContext()), [&](const Indices &at) {
     Size flat = 0;
     for (auto [dim, checked] : llvm::zip(index.indexed, index.checked))
       flat = flat * input.size(dim) + checked[at];
     return b.scalar(flat);
-  });
-  int64_t rank = std::ssize(index.common);
-  Tensor updates = b.generate(index.common + index.others, input.dtype(), [&](const Indices &at) {
-    return values.broadcast(at.slice(rank, rank + index.first) + at.slice(0, rank) +
-                            at.slice(rank + index.first));
   });
   Ints order = index.indexed;
   llvm::append_range(order, index.untouched);

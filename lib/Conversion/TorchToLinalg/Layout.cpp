@@ -110,6 +110,10 @@ static Lowered sliceScatter(Builder &b, Tensor input, Tensor source, Dim dim,
   if (!requireSameShape(b, part.shape, source.shape()))
     return refuse("'src' has shape {0}, but the slice has {1}", describe(source.shape()),
                   describe(part.shape));
+  if (b.isMarked(kWholeAttribute))
+    return b.put(input, source, /*ordered=*/0, [&](const Indices &at) {
+      return at.with(dim, part.offsets[dim] + at[dim] * step);
+    });
   return b.insertSlice(b.convert(source, input.dtype()), input, part.offsets, part.steps);
 }
 

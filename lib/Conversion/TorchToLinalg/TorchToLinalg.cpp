@@ -32,6 +32,8 @@ SmallVector<StringRef> operatorsLoweredToLinalg(bool onComplex) {
 
 std::optional<Lowered> to_linalg::Builder::lower(Operation *replaced) {
   const auto *rule = linalgRules().find(replaced);
+  if (!rule && replaced->hasAttr(kWholeAttribute))
+    rule = attentionRules().find(replaced);
   if (!rule)
     return std::nullopt;
   if (std::string problem = resultProblem(replaced); !problem.empty())

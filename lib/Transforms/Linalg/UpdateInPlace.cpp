@@ -1,4 +1,5 @@
-// A training step has no memory for a second copy of its parameters and optimiser state.
+// A training step has no memory for a second copy of its parameters and optimiser state, and a step
+// of text generation has no time to copy its cache.
 #include "kiln/Analysis/Views.h"
 #include "kiln/Passes.h"
 
@@ -51,6 +52,49 @@ static void startFrom(linalg::GenericOp op, Value state, Value status) {
   stored.set(arith::SelectOp::create(b, passed, stored.get(), old));
 }
 
+/// The puts that lead from an argument to its new value, from the last one for each argument.
+static SmallVector<PutOp> findPuts(func::FuncOp function) {
+  Operation *results = function.front().getTerminator();
+  SmallVector<PutOp> all;
+  for (BlockArgument state : function.getArguments()) {
+    std::optional<unsigned> number = updatingResult(state);
+    if (!number || *number >= results->getNumOperands())
+      continue;
+    SmallVector<PutOp> chain;
+    Value tensor = results->getOperand(*number);
+    for (; auto put = tensor.getDefiningOp<PutOp>(); tensor = chain.back().getTarget())
+      chain.push_back(put);
+    auto hasOwnTarget = [&](PutOp put) {
+      return llvm::count_if(put.getTarget().getUsers(), llvm::IsaPred<PutOp, func::ReturnOp>) == 1;
+    };
+    if (tensor == state && llvm::all_of(chain, hasOwnTarget) &&
+        llvm::count(results->getOperands(), results->getOperand(*number)) == 1)
+      llvm::append_range(all, chain);
+  }
+  return all;
+}
+
+/// The elements that `put` is about to overwrite.
+static Value saveOverwritten(PutOp put) {
+  ImplicitLocOpBuilder b(put.getLoc(), put);
+  Value flat = put.getTarget(), positions = put.getPositions();
+  int64_t rank = put.getType().getRank();
+  if (rank > 1)
+    flat = tensor::CollapseShapeOp::create(
+        b, flat, ArrayRef<ReassociationIndices>(llvm::to_vector<2>(llvm::seq(rank))));
+  Value empty = tensor::EmptyOp::create(b, tensor::getMixedSizes(b, b.getLoc(), positions),
+                                        put.getType().getElementType());
+  AffineMap same = b.getMultiDimIdentityMap(put.getPositions().getType().getRank());
+  SmallVector<utils::IteratorType> kinds(same.getNumDims(), utils::IteratorType::parallel);
+  auto read = [&](OpBuilder &, Location, ValueRange at) {
+    SmallVector<Value> index(rank > 0, arith::IndexCastOp::create(b, b.getIndexType(), at[0]));
+    linalg::YieldOp::create(b, tensor::ExtractOp::create(b, flat, index).getResult());
+  };
+  return linalg::GenericOp::create(b, empty.getType(), positions, empty, ArrayRef{same, same}, kinds,
+                                   read)
+      .getResult(0);
+}
+
 namespace {
 
 struct UpdateInPlace : impl::UpdateInPlaceBase<UpdateInPlace> {
@@ -59,7 +103,15 @@ struct UpdateInPlace : impl::UpdateInPlaceBase<UpdateInPlace> {
     if (!function.getBody().hasOneBlock() || function->hasAttr(kPrepareAttribute))
       return;
     llvm::MapVector<Operation *, Value> updates = findUpdates(function);
-    if (updates.empty())
+    SmallVector<PutOp> puts = findPuts(function);
+    for (PutOp put : puts)
+      put.setInPlace(true);
+    llvm::erase_if(puts, [](PutOp put) {
+      while (auto earlier = put.getTarget().getDefiningOp<PutOp>())
+        put = earlier;
+      return isUnrestored(put.getTarget());
+    });
+    if (updates.empty() && puts.empty())
       return;
     Operation *results = function.front().getTerminator();
     ImplicitLocOpBuilder b(function.getLoc(), results);
@@ -69,6 +121,14 @@ struct UpdateInPlace : impl::UpdateInPlaceBase<UpdateInPlace> {
     for (auto [op, state] : llvm::reverse(updates)) {
       op->moveBefore(results);
       startFrom(cast<linalg::GenericOp>(op), state, status);
+    }
+    // Later ops need what a put writes, so it cannot wait for the status. It is undone instead.
+    OpOperand *returned = nullptr;
+    for (PutOp put : puts) {
+      for (OpOperand &use : put->getUses())
+        returned = use.getOwner() == results ? &use : returned;
+      returned->set(PutOp::create(b, put.getType(), returned->get(), saveOverwritten(put),
+                                  put.getPositions(), status, put.getOrdered(), /*in_place=*/true));
     }
   }
 };

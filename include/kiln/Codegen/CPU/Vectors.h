@@ -3,6 +3,7 @@
 
 #include "kiln/Codegen/Common/Dispatch.h"
 #include "kiln/Codegen/Fusion/Contraction.h"
+#include "kiln/Support/Scalar.h"
 
 namespace kiln {
 
@@ -27,7 +28,12 @@ public:
   void store(Value vector, Value memref, const Size &position, Value mask = {});
   /// Joins all lanes, whose number is a power of two. The result is in each.
   Value acrossLanes(Value vector, function_ref<Value(Value, Value)> combine);
+  /// These two take as many vectors as there are lanes. Lane i of `sumsOf` is the sum of `rows[i]`.
+  Values transposed(Values rows);
+  Value sumsOf(Values rows);
 
+  /// Runs a formula for one float on each lane.
+  Value apply(Value vector, function_ref<Scalar(Scalar)> formula);
   /// Runs the stage's body on vectors. `previous` is also the accumulator of a reduction.
   /// It gives the body's result, or its value `wanted`.
   Value evaluate(const Stage &stage, Value previous, function_ref<Value(int64_t)> read,
@@ -46,6 +52,9 @@ public:
 
   iree::KernelBody &b;
   const int64_t lanes;
+
+private:
+  std::pair<Value, Value> swapBlocks(Value upper, Value lower, int64_t span);
 };
 
 } // namespace kiln

@@ -27,6 +27,9 @@ struct KernelContext {
   iree::Kernels &kernels;
 };
 
+/// Like "4xDx64", for a kernel's name.
+std::string spelled(ArrayRef<Size> sizes);
+
 /// Marks the steps of an exp that is written out, but for the last. Schedules take it for one op.
 constexpr StringLiteral kWithinExpAttribute = "kiln.within_exp";
 /// The number of ops in `body` that compute on floats.

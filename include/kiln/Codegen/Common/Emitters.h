@@ -11,6 +11,7 @@ Values emitOnCpu(const KernelContext &context, const ContractionGroup &group);
 Values emitOnCpu(const KernelContext &context, const RowReductionGroup &group);
 Values emitOnCpu(const KernelContext &context, AttentionGroup group);
 Values emitOnCpu(const KernelContext &context, const DepthFirstGroup &group);
+Values emitOnCpu(const KernelContext &context, AttentionOp op);
 
 Values emitOnGpu(const KernelContext &context, ContractionGroup group);
 Values emitOnGpu(const KernelContext &context, const RowReductionGroup &group);

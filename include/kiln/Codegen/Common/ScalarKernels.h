@@ -44,6 +44,7 @@ Value emitInsert(const KernelContext &context, Value source, const iree::Buffer 
 /// A copy for a kernel to update. Left to itself, IREE would update the caller's own array.
 iree::Buffer emitCopy(const KernelContext &context, Value tensor);
 Value emitPad(const KernelContext &context, tensor::PadOp pad);
+Value emitPut(const KernelContext &context, PutOp put);
 
 /// For a loop that updates a tensor element by element, such as a scatter. IREE would run that on
 /// the host, and wait for the device at each step.

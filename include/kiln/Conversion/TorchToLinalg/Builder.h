@@ -100,6 +100,9 @@ public:
   /// `target` with `source` in the place of that slice.
   Tensor insertSlice(const Tensor &source, const Tensor &target, const Indices &offsets,
                      const Indices &steps);
+  /// A kiln.put. `place` gives the index in `target` of each of `values`.
+  Tensor put(const Tensor &target, const Tensor &values, int64_t ordered,
+             function_ref<Indices(const Indices &at)> place);
   /// Negative amounts cut elements off.
   Tensor pad(const Tensor &input, const Indices &before, const Indices &after, Scalar element);
 
@@ -166,5 +169,7 @@ void addMatmulRules(LinalgRules &rules);
 void addConvolutionRules(LinalgRules &rules);
 void addPoolingRules(LinalgRules &rules);
 void addControlFlowRules(LinalgRules &rules);
+/// These are only for ops that stay whole. The others are decomposed.
+const LinalgRules &attentionRules();
 
 } // namespace kiln::to_linalg

@@ -3,12 +3,13 @@
 #define KILN_DIALECT_TD
 
 include "mlir/IR/EnumAttr.td"
+include "mlir/Interfaces/DestinationStyleOpInterface.td"
 include "mlir/Interfaces/InferTypeOpInterface.td"
 include "mlir/Interfaces/SideEffectInterfaces.td"
 
 def Kiln_Dialect : Dialect {
   let name = "kiln";
-  let summary = "The target description and the fusion plan";
+  let summary = "The target description, the fusion plan, and ops that stay whole until their kernel";
   let cppNamespace = "::kiln";
   let useDefaultAttributePrinterParser = 1;
 }
@@ -21,7 +22,8 @@ def Kiln_GroupKind : I32EnumAttr<"GroupKind", "the rule that formed a group", [
     I32EnumAttrCase<"Elementwise", 2, "elementwise">,
     I32EnumAttrCase<"RowReduction", 3, "row_reduction">,
     I32EnumAttrCase<"Attention", 4, "attention">,
-    I32EnumAttrCase<"DepthFirst", 5, "depth_first">]> {
+    I32EnumAttrCase<"DepthFirst", 5, "depth_first">,
+    I32EnumAttrCase<"Projections", 6, "projections">]> {
   let cppNamespace = "::kiln";
 }
 
@@ -50,6 +52,52 @@ def Kiln_RowMajorOp : Op<Kiln_Dialect, "row_major", [Pure, SameOperandsAndResult
   let arguments = (ins AnyRankedTensor:$source);
   let results = (outs AnyRankedTensor:$result);
   let assemblyFormat = "$source attr-dict `:` type($source)";
+}
+
+def Kiln_AttentionOp : Op<Kiln_Dialect, "attention",
+    [Pure, AttrSizedOperandSegments, DestinationStyleOpInterface]> {
+  let summary = "softmax(scale * query @ key.T + mask) @ value, with zeros where all keys are masked";
+  let description = [{
+    The operands are [batch, head, position, feature], and the result is [batch, query, head, feature].
+    Neighbouring query heads may share a head of keys and values. The mask broadcasts to
+    [batch, head, query, key]. `bounds` are two tensors of its first three sizes: the first key that it
+    leaves visible, and the one after the last. `init` only gives the result's sizes.
+  }];
+  let arguments = (ins 4DTensorOf<[F32]>:$query, 4DTensorOf<[F32, F16, BF16]>:$key,
+                       4DTensorOf<[F32, F16, BF16]>:$value, Optional<4DTensorOf<[F32]>>:$mask,
+                       Variadic<3DTensorOf<[I32]>>:$bounds, 4DTensorOf<[F32]>:$init,
+                       F32Attr:$scale, UnitAttr:$causal);
+  let results = (outs 4DTensorOf<[F32]>:$result);
+  let assemblyFormat = [{
+    $query `,` $key `,` $value (`mask` $mask^)? (`bounds` `(` $bounds^ `)`)? `into` $init attr-dict `:`
+    functional-type(operands, results)
+  }];
+  let hasVerifier = 1;
+  let extraClassDeclaration = [{
+    /// The most features of a head, so that a block of them fits a thread's scratch memory.
+    static constexpr int64_t kMostFeatures = 512;
+    mlir::MutableOperandRange getDpsInitsMutable() { return getInitMutable(); }
+  }];
+}
+
+def Kiln_PutOp : Op<Kiln_Dialect, "put",
+    [Pure, DestinationStyleOpInterface, AllTypesMatch<["target", "result"]>,
+     AllElementTypesMatch<["target", "values"]>, AllRanksMatch<["values", "positions"]>]> {
+  let summary = "The target, with each of the values at its position among the target's elements";
+  let description = [{
+    Positions can repeat only along the first `ordered` dimensions, and then the last value stays.
+    With a `condition`, nothing is written if that is 0. With `in_place`, the target is overwritten.
+  }];
+  let arguments = (ins AnyRankedTensor:$target, AnyRankedTensor:$values, RankedTensorOf<[I64]>:$positions,
+                       Optional<0DTensorOf<[I32]>>:$condition, I64Attr:$ordered, UnitAttr:$in_place);
+  let results = (outs AnyRankedTensor:$result);
+  let assemblyFormat = [{
+    $target `,` $values `at` $positions (`if` $condition^)? attr-dict `:` functional-type(operands, results)
+  }];
+  let hasVerifier = 1;
+  let extraClassDeclaration = [{
+    mlir::MutableOperandRange getDpsInitsMutable() { return getTargetMutable(); }
+  }];
 }
 
 #endif

@@ -1,0 +1,73 @@
+// The kernels of kiln.attention. Both go through the keys in blocks, and rescale what they have
+// summed whenever a block raises the highest score so far: the online softmax of flash attention.
+#pragma once
+
+#include "kiln/Codegen/CPU/Schedule.h"
+#include "kiln/Codegen/CPU/Vectors.h"
+
+namespace kiln {
+
+constexpr int64_t kKeysPerBlock = 64;
+
+/// What the host knows of the op. The views have strides for the batch, the head, the position and
+/// the feature, or for a mask the key.
+struct FlashAttention {
+  FlashAttention(const KernelContext &context, AttentionOp op);
+  SmallVector<iree::Buffer> inputs() const;
+  std::string sizes() const;
+
+  View query, key, value;
+  std::optional<View> mask;
+  SmallVector<View, 2> bounds;
+  /// Without a value. Its sizes are the batch, the queries, the heads and the features.
+  iree::Buffer result;
+  Size batches, queries, keys;
+  /// So many query heads share each of the keys' heads.
+  int64_t heads, group;
+  /// The features of a key, and of a value.
+  int64_t depth, width;
+  double scale;
+  bool isCausal;
+};
+
+/// What the two kernels share.
+class FlashCode : protected VectorCode {
+protected:
+  FlashCode(iree::KernelBody &b, const FlashAttention &a)
+      : VectorCode(b, b.target.lanes()), a(a) {}
+
+  /// A query, or a key.
+  struct Row {
+    Size batch, head, position;
+  };
+
+  Value number(double value) { return splat(b.getF32FloatAttr(static_cast<float>(value))); }
+  int64_t vectorsFor(int64_t features) const { return llvm::divideCeilSigned(features, lanes); }
+  /// Vector number `vector` of a row of `features`, as float32 with zeros after the row's end.
+  Value read(const View &view, const Row &row, int64_t vector, int64_t features);
+  /// What the mask adds to the scores of `count` keys from `key` on, as many as a vector holds.
+  Value readMask(const Row &query, const Size &key, const Size &count);
+  void writeResult(Value value, const Row &query, int64_t vector);
+  /// The keys that any of `count` queries can see.
+  Span visibleKeys(const Size &count, function_ref<Row(const Size &)> query);
+  void eachBlock(const Span &keys, function_ref<void(const Size &first, const Size &count)> body);
+
+  /// Where all keys are hidden, a peak of -inf would make NaN of their weights.
+  Value lowestPeak() { return number(std::numeric_limits<float>::lowest()); }
+  /// Ignores a score of NaN, which still spreads through its weight.
+  Value higher(Value peak, Value score);
+  Value weightOf(Value score, Value peak);
+  /// What the weighted sums are divided by.
+  Value divisorFor(Value total);
+
+  const FlashAttention &a;
+};
+
+// These build the kernels, and return the result.
+
+/// A vector holds one feature of several queries.
+Value emitManyQueries(const KernelContext &context, const FlashAttention &a);
+/// A vector holds several features of one query, and threads may divide the keys among them.
+Value emitFewQueries(const KernelContext &context, const FlashAttention &a);
+
+} // namespace kiln

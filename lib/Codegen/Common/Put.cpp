@@ -1,0 +1,75 @@
+// The kernel of a kiln.put. It also computes the values and positions, if they are formulas.
+#include "kiln/Codegen/Common/ScalarKernels.h"
+
+namespace kiln {
+
+namespace {
+
+/// An operand's elements, from memory or from the op that computes them.
+class Elements {
+public:
+  Elements(const KernelContext &context, Value tensor) : view(context.views.of(tensor)) {
+    auto op = tensor.getDefiningOp<linalg::GenericOp>();
+    if (isElementwise(op) && !isCopy(op))
+      nest = LoopNest::of(context, op);
+    // The kernel's buffers must do for both operands.
+    if (nest && 2 * nest->inputs().size() + 2 > context.target().maxTensors())
+      nest.reset();
+  }
+
+  SmallVector<iree::Buffer> buffers() const {
+    return nest ? nest->inputs() : SmallVector<iree::Buffer>{view.buffer};
+  }
+
+  Value operator()(iree::KernelBody &b, const Shape &index) const {
+    if (!nest)
+      return readView(b, view, index);
+    Shape at(nest->extents.size(), 0);
+    for (auto [loop, own] : llvm::zip(nest->outer, index))
+      at[loop] = own;
+    return nest->evaluate(b, at, nest->initial(b, at));
+  }
+
+private:
+  View view;
+  std::optional<LoopNest> nest;
+};
+
+} // namespace
+
+Value emitPut(const KernelContext &context, PutOp put) {
+  Views &views = context.views;
+  Elements values(context, put.getValues()), positions(context, put.getPositions());
+  SmallVector<iree::Buffer> inputs = values.buffers();
+  llvm::append_range(inputs, positions.buffers());
+  Value condition = put.getCondition();
+  if (condition)
+    inputs.push_back(views.buffer(condition));
+
+  // Each work item goes through all of the ordered dimensions, and through the last one.
+  Shape shape = views.shape(put.getValues());
+  auto first = static_cast<int64_t>(put.getOrdered());
+  int64_t end = std::max(first, std::ssize(shape) - 1);
+  Shape spread(shape.begin() + first, shape.begin() + end);
+  Size cost = product(ArrayRef(shape).take_front(first)) * product(ArrayRef(shape).drop_front(end));
+  auto emit = [&](iree::KernelBody &b, const Shape &place) {
+    OpBuilder::InsertionGuard guard(b);
+    if (condition) {
+      Value status = b.load(b.memory(condition), 0, b.getI32Type());
+      b.enterIfBelow(0, {b, arith::IndexCastUIOp::create(b, b.getIndexType(), status)});
+    }
+    Shape at;
+    for (int64_t dim : llvm::seq(std::ssize(shape)))
+      at.push_back(dim >= first && dim < end
+                       ? place[dim - first]
+                       : Size(b, b.enterLoop(0, b.import(shape[dim])).getInductionVar()));
+    Size position(b, arith::IndexCastOp::create(b, b.getIndexType(), positions(b, at)));
+    b.store(values(b, at), b.memory({}), position);
+  };
+  Value target = put.getTarget();
+  return dispatchEach(context, "put", spread, inputs,
+                      put.getInPlace() ? views.buffer(target) : emitCopy(context, target), emit,
+                      cost);
+}
+
+} // namespace kiln
