@@ -31,6 +31,10 @@ def IntegerContractions : Pass<"torch-integer-contractions", "mlir::func::FuncOp
   let options = [Option<"groups", "groups", "bool", "true", "Also where scales vary by group along the depth">];
 }
 
+def ScaleAfterMatmul : Pass<"torch-scale-after-matmul", "mlir::func::FuncOp"> {
+  let summary = "Apply the scales of activations that were quantised by rows to a matmul's result instead";
+}
+
 def KeepWhole : Pass<"torch-keep-whole", "mlir::func::FuncOp"> {
   let summary = "Mark the attention, and the writes to parts of state, that become ops of the kiln dialect";
 }
@@ -148,6 +152,10 @@ def DequantiseInKernels : CodegenPass<"kiln-dequantise-in-kernels", "func::FuncO
 
 def WidenBytes : CodegenPass<"kiln-widen-bytes", "func::FuncOp"> {
   let summary = "Store the int8 inputs of contractions as int16, if the target's microkernel takes those";
+}
+
+def MultiplyLevels : CodegenPass<"kiln-multiply-levels", "func::FuncOp"> {
+  let summary = "Store whole numbers that multiply quantised weights as int16, so that kernels sum integers";
 }
 
 def NarrowContractions : Pass<"kiln-narrow-contractions", "mlir::func::FuncOp"> {

@@ -99,4 +99,29 @@ bool sumsByteProducts(Block &body) {
   return body.getArgument(0).getType().isInteger(8) || body.getArgument(1).getType().isInteger(8);
 }
 
+/// The argument of which `value` is the only use, if that is an integer of `bits` made a float.
+static std::optional<int64_t> convertedArgument(Value value, unsigned bits) {
+  auto conversion = value.getDefiningOp<arith::SIToFPOp>();
+  auto argument = conversion ? dyn_cast<BlockArgument>(conversion.getIn()) : nullptr;
+  if (!argument || !argument.getType().isInteger(bits) || !argument.hasOneUse() ||
+      !value.hasOneUse())
+    return std::nullopt;
+  return argument.getArgNumber();
+}
+
+std::optional<ScaledProducts> ScaledProducts::of(Block &body) {
+  auto sum = dyn_cast_if_present<arith::AddFOp>(combinerOf(body));
+  auto term = sum ? sum.getRhs().getDefiningOp<arith::MulFOp>() : nullptr;
+  auto weight = term ? term.getRhs().getDefiningOp<arith::MulFOp>() : nullptr;
+  if (!weight || !weight.getType().isF32() ||
+      (term.getLhs() != body.getArgument(0) && convertedArgument(term.getLhs(), 16) != 0))
+    return std::nullopt;
+  auto shifted = weight.getLhs().getDefiningOp<arith::SubFOp>();
+  ScaledProducts found{weight.getRhs(),
+                       shifted ? convertedArgument(shifted.getRhs(), 8) : std::nullopt};
+  bool isLevel = convertedArgument(shifted ? shifted.getLhs() : weight.getLhs(), 8) == 1;
+  return isLevel && weight.getLhs().hasOneUse() && (!shifted || found.zero) ? std::optional(found)
+                                                                            : std::nullopt;
+}
+
 } // namespace kiln

@@ -94,7 +94,8 @@ static bool takesWorkspace(func::FuncOp function) {
   for (Operation &op : function.front()) {
     if (isa<tensor::ExtractOp, RegionBranchOpInterface>(op))
       return false;
-    if (!iree::isDispatch(&op) || iree::updatedTensor(&op) || llvm::all_of(op.getUsers(), llvm::IsaPred<func::ReturnOp>))
+    if (!iree::isDispatch(&op) || iree::updatedTensor(&op) ||
+        llvm::all_of(op.getUsers(), llvm::IsaPred<func::ReturnOp>))
       continue;
     for (Type result : op.getResultTypes()) {
       auto type = cast<RankedTensorType>(result);
@@ -134,11 +135,14 @@ struct Bundle {
 /// IREE's compile time is quadratic in the number of parameters, so very many are bundled.
 static SmallVector<Bundle> bundlesOf(Block &body) {
   // The alignment is the most that Vulkan can ask of a binding.
-  constexpr int64_t kMostAlone = 512, kMostMembers = 64, kMostBytes = 64 << 20, kAlignment = 256;
+  constexpr int64_t kMostAlone = 768, kMostMembers = 64, kMostBytes = 64 << 20, kAlignment = 256;
   auto weights = llvm::filter_to_vector(
       body.getArguments(), [](BlockArgument x) { return isWeight(x) && !x.use_empty(); });
   if (weights.size() <= kMostAlone)
     return {};
+  // Programs can share a weight only if it stands alone, so the first large ones do.
+  constexpr int64_t kLargeElements = 1 << 16;
+  int64_t room = kMostAlone;
   SmallVector<Bundle> bundles;
   DenseMap<Type, size_t> open;
   for (BlockArgument weight : weights) {
@@ -146,7 +150,8 @@ static SmallVector<Bundle> bundlesOf(Block &body) {
     Type element = type.getElementType();
     int64_t bytes = element.isIntOrFloat() ? element.getIntOrFloatBitWidth() / 8 : 0;
     if (!llvm::isPowerOf2_64(bytes) || !type.hasStaticShape() || isEmpty(type) ||
-        type.getNumElements() * bytes > kMostBytes / 2 || weight.isUsedOutsideOfBlock(&body))
+        type.getNumElements() * bytes > kMostBytes / 2 || weight.isUsedOutsideOfBlock(&body) ||
+        (type.getNumElements() >= kLargeElements && room-- > 0))
       continue;
     auto [place, isNew] = open.try_emplace(element);
     if (isNew || bundles[place->second].members.size() == kMostMembers ||

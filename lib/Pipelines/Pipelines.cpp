@@ -136,8 +136,10 @@ static void addGroups(OpPassManager &pm) {
 }
 
 static void buildCpuPipeline(OpPassManager &pm, const CodegenOptions &options) {
-  if (!options.fromTosa)
+  if (!options.fromTosa) {
+    pm.addNestedPass<func::FuncOp>(createScaleAfterMatmul());
     pm.addNestedPass<func::FuncOp>(createKeepWhole());
+  }
   (options.fromTosa ? addTosaToLinalg : addLinalgToRun)(pm);
   // Hoisting comes before fusion, which would mix work on weights into the kernels,
   // and again at the end, for the packing that the kernels need. TOSA has its @prepare already.
@@ -146,6 +148,8 @@ static void buildCpuPipeline(OpPassManager &pm, const CodegenOptions &options) {
   pm.addNestedPass<func::FuncOp>(createWidenBytes());
   addCleanup(pm);
   addSimplification(pm);
+  pm.addNestedPass<func::FuncOp>(createMultiplyLevels());
+  addCleanup(pm);
   if (!options.fromTosa)
     pm.addNestedPass<func::FuncOp>(createUpdateInPlace());
   addGroups(pm);

@@ -32,4 +32,14 @@ Operation *combinerOf(Block &body);
 /// Whether it adds the product of an int8 and another integer to an int32.
 bool sumsByteProducts(Block &body);
 
+/// A body that adds x * ((level - zero) * scale), where x is its first argument and the level and
+/// the zero point are bytes. While the scale stays the same, it can sum integers.
+struct ScaledProducts {
+  static std::optional<ScaledProducts> of(Block &body);
+
+  Value scale;
+  /// The argument with the zero point, if there is one. The level is the second.
+  std::optional<int64_t> zero;
+};
+
 } // namespace kiln

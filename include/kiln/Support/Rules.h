@@ -176,6 +176,13 @@ public:
   }
   bool isMarked(StringRef attribute) const { return op->hasAttr(attribute); }
   Type resultDtype() const { return resultType().getDtype(); }
+  /// Whether the first result's only use is to be given another shape.
+  bool isReshapedNext() const {
+    Value result = op->getResult(0);
+    return result.hasOneUse() &&
+           llvm::is_contained({"aten.view", "aten._unsafe_view", "aten.clone"},
+                              torch::operatorName(*result.user_begin()));
+  }
   bool isResultUsed(unsigned index) const {
     return index < op->getNumResults() && !op->getResult(index).use_empty();
   }

@@ -33,18 +33,22 @@ static std::optional<std::pair<View, int64_t>> beforeRepeating(Views &views, Val
 
 FlashAttention::FlashAttention(const KernelContext &context, AttentionOp op)
     : query(rowsOf(context, op.getQuery())), result(context.views.buffer(op.getInit())),
-      batches(result.shape[0]), queries(result.shape[1]), keys(context.views.shape(op.getKey())[2]),
-      heads(op.getQuery().getType().getDimSize(1)),
+      batches(result.shape[0]), queries(result.shape[op.getHeadsFirst() ? 2 : 1]),
+      keys(context.views.shape(op.getKey())[2]), heads(op.getQuery().getType().getDimSize(1)),
       group(heads / op.getKey().getType().getDimSize(1)),
       depth(op.getQuery().getType().getDimSize(3)), width(op.getValue().getType().getDimSize(3)),
-      scale(op.getScale().convertToFloat()), isCausal(op.getCausal()) {
+      scale(op.getScale().convertToFloat()), isCausal(op.getCausal()),
+      isHeadsFirst(op.getHeadsFirst()) {
   Views &views = context.views;
   result.value = {};
-  auto ownKeys = beforeRepeating(views, op.getKey()), ownValues = beforeRepeating(views, op.getValue());
+  auto ownKeys = beforeRepeating(views, op.getKey()),
+       ownValues = beforeRepeating(views, op.getValue());
   bool isRepeated = ownKeys && ownValues && ownKeys->second == ownValues->second;
   key = isRepeated ? ownKeys->first : rowsOf(context, op.getKey());
   value = isRepeated ? ownValues->first : rowsOf(context, op.getValue());
   group *= isRepeated ? ownKeys->second : 1;
+  for (View *cached : {&key, &value})
+    cached->offset = asArgument(context.b, cached->offset);
   if (op.getMask())
     mask = rowsOf(context, op.getMask());
   for (Value bound : op.getBounds())
@@ -60,13 +64,16 @@ SmallVector<iree::Buffer> FlashAttention::inputs() const {
   return buffers;
 }
 
-std::string FlashAttention::sizes() const { return spelled({batches * heads, queries, keys, depth}); }
+std::string FlashAttention::sizes() const {
+  return spelled({batches * heads, queries, keys, depth});
+}
 
 Value FlashCode::read(const View &view, const Row &row, int64_t vector, int64_t features) {
   Memory memory = import(view);
   Size start = positionOf(memory.offset, memory.strides, {row.batch, row.head, row.position});
   int64_t left = features - vector * lanes;
-  Value stored = load(memory.memref, start + vector * lanes, 1, left < lanes ? mask(left) : Value());
+  Value stored =
+      load(memory.memref, start + vector * lanes, 1, left < lanes ? mask(left) : Value());
   if (getElementTypeOrSelf(stored).isF32())
     return stored;
   return apply(stored, [&](Scalar x) {
@@ -85,6 +92,8 @@ Value FlashCode::readMask(const Row &query, const Size &key, const Size &count) 
 
 void FlashCode::writeResult(Value value, const Row &query, int64_t vector) {
   Shape at{query.batch, query.position, query.head, vector * lanes};
+  if (a.isHeadsFirst)
+    std::swap(at[1], at[2]);
   int64_t left = a.width - vector * lanes;
   store(value, b.result(0), positionOf(0, contiguousStrides(b.import(a.result.shape)), at),
         left < lanes ? mask(left) : Value());

@@ -19,7 +19,7 @@ struct FlashAttention {
   View query, key, value;
   std::optional<View> mask;
   SmallVector<View, 2> bounds;
-  /// Without a value. Its sizes are the batch, the queries, the heads and the features.
+  /// Without a value.
   iree::Buffer result;
   Size batches, queries, keys;
   /// So many query heads share each of the keys' heads.
@@ -27,14 +27,13 @@ struct FlashAttention {
   /// The features of a key, and of a value.
   int64_t depth, width;
   double scale;
-  bool isCausal;
+  bool isCausal, isHeadsFirst;
 };
 
 /// What the two kernels share.
 class FlashCode : protected VectorCode {
 protected:
-  FlashCode(iree::KernelBody &b, const FlashAttention &a)
-      : VectorCode(b, b.target.lanes()), a(a) {}
+  FlashCode(iree::KernelBody &b, const FlashAttention &a) : VectorCode(b, b.target.lanes()), a(a) {}
 
   /// A query, or a key.
   struct Row {

@@ -94,7 +94,8 @@ private:
         sum = vector::FMAOp::create(b, features[vector], read(a.key, key, vector, a.depth), sum);
       return sum;
     }));
-    Value scores = vector::FMAOp::create(b, products, number(a.scale), readMask(query, first, count));
+    Value scores =
+        vector::FMAOp::create(b, products, number(a.scale), readMask(query, first, count));
     Size visible = a.isCausal ? min(count, query.position + 1 - first) : count;
     return arith::SelectOp::create(b, mask(visible), scores, number(-kInfinity));
   }
@@ -130,7 +131,8 @@ private:
         Value weight = load(scores, key, 0);
         for (int64_t i : llvm::seq(std::ssize(sums)))
           sums[i] = vector::FMAOp::create(
-              b, weight, read(a.value, {query.batch, head, first + key}, done + i, a.width), sums[i]);
+              b, weight, read(a.value, {query.batch, head, first + key}, done + i, a.width),
+              sums[i]);
         return sums;
       };
       Values sums = repeat(0, count, Values(std::min(most, all - done), number(0)), step);
@@ -151,8 +153,9 @@ private:
         sum = vector::FMAOp::create(b, load(memory, state + vector * lanes), factor, sum);
       return sum;
     };
-    Value divisor = divisorFor(acrossLanes(
-        joined(1), [&](Value lhs, Value rhs) -> Value { return arith::AddFOp::create(b, lhs, rhs); }));
+    Value divisor = divisorFor(acrossLanes(joined(1), [&](Value lhs, Value rhs) -> Value {
+      return arith::AddFOp::create(b, lhs, rhs);
+    }));
     Row query = queryAt(row);
     for (int64_t vector : llvm::seq(vectorsFor(a.width)))
       writeResult(arith::DivFOp::create(b, joined(2 + vector), divisor), query, vector);

@@ -1,5 +1,5 @@
-// Attention for a block of queries, which lie along the lanes. Both matmuls then take single numbers
-// of the keys and values, which need no transposing, and the softmax never crosses lanes.
+// Attention for a block of queries, which lie along the lanes. Both matmuls then take single
+// numbers of the keys and values, which need no transposing, and the softmax never crosses lanes.
 #include "FlashAttention.h"
 #include "kiln/Support/Math.h"
 
@@ -15,7 +15,7 @@ public:
   ManyQueries(iree::KernelBody &b, const FlashAttention &a)
       : FlashCode(b, a), block(kQueryVectors * lanes), height(b.target.getVectorRegisters() / 4),
         stride(std::max(vectorsFor(std::max(a.depth, a.width)) * lanes,
-                       llvm::divideCeilSigned(a.width, height) * height)) {
+                        llvm::divideCeilSigned(a.width, height) * height)) {
     int64_t used = 0;
     auto take = [&](int64_t floats) { return std::exchange(used, used + floats); };
     queries = take(stride * block);
@@ -35,7 +35,8 @@ public:
       storeTransposed(queries + vector * lanes * block, [&](const Row &row) {
         return arith::MulFOp::create(b, read(a.query, row, vector, a.depth), number(a.scale));
       });
-    repeat(0, stride * kQueryVectors, [&](const Size &i) { store(number(0), memory, sums + i * lanes); });
+    repeat(0, stride * kQueryVectors,
+           [&](const Size &i) { store(number(0), memory, sums + i * lanes); });
     put(peaks, 0, Values(kQueryVectors, lowestPeak()));
     put(totals, 0, Values(kQueryVectors, number(0)));
     eachBlock(visibleKeys(block, [&](const Size &number) { return queryAt(number); }),
@@ -64,8 +65,9 @@ private:
   /// Fills as many rows as a vector has lanes, from a vector for each query.
   void storeTransposed(const Size &position, function_ref<Value(const Row &)> vectorOf) {
     repeat(0, kQueryVectors, [&](const Size &vector) {
-      Values rows = transposed(llvm::map_to_vector(
-          llvm::seq(lanes), [&](int64_t lane) { return vectorOf(queryAt(vector * lanes + lane)); }));
+      Values rows = transposed(llvm::map_to_vector(llvm::seq(lanes), [&](int64_t lane) {
+        return vectorOf(queryAt(vector * lanes + lane));
+      }));
       for (int64_t row : llvm::seq(lanes))
         store(rows[row], memory, position + row * block + vector * lanes);
     });
@@ -125,13 +127,14 @@ private:
         put(scores, key, row);
       return most;
     });
-    Values total = repeat(0, count, Values(kQueryVectors, number(0)), [&](const Size &key, Values sum) {
-      Values row = get(scores, key);
-      for (int64_t i : llvm::seq(kQueryVectors))
-        sum[i] = arith::AddFOp::create(b, sum[i], row[i] = weightOf(row[i], peak[i]));
-      put(scores, key, row);
-      return sum;
-    });
+    Values total =
+        repeat(0, count, Values(kQueryVectors, number(0)), [&](const Size &key, Values sum) {
+          Values row = get(scores, key);
+          for (int64_t i : llvm::seq(kQueryVectors))
+            sum[i] = arith::AddFOp::create(b, sum[i], row[i] = weightOf(row[i], peak[i]));
+          put(scores, key, row);
+          return sum;
+        });
     Values factors;
     for (int64_t i : llvm::seq(kQueryVectors)) {
       factors.push_back(weightOf(before[i], peak[i]));
@@ -184,7 +187,8 @@ private:
     });
     repeat(0, min(b.import(a.queries) - start.position, block), [&](const Size &number) {
       for (int64_t vector : llvm::seq(vectorsFor(a.width)))
-        writeResult(load(memory, staged + number * stride + vector * lanes), queryAt(number), vector);
+        writeResult(load(memory, staged + number * stride + vector * lanes), queryAt(number),
+                    vector);
     });
   }
 

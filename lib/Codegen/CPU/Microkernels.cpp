@@ -28,6 +28,7 @@ constexpr Instruction kPairDot{Element::I16, Element::I16, Element::I32, 2, 0, e
 /// From the most preferred.
 constexpr Microkernel kMicrokernels[] = {
   // name       feature  storage         instruction  mr  nr
+  {"i16_i4",    "",      Element::I4,    &kPairDot,   12, 8},
   {"i16_i8",    "",      Element::I8,    &kPairDot,   12, 8},
   {"i16",       "",      Element::I16,   &kPairDot,   12, 8},
   {"f32_i4",    "",      Element::I4,    &kFma,       12, 8},
@@ -63,17 +64,24 @@ bool multipliesBytesAsInt16(Target target) {
 /// How `kernel` would pack the group's RHS, or nothing if it cannot compute the group.
 static std::optional<Packing> packingFor(const Microkernel &kernel, const ContractionGroup &group) {
   constexpr int64_t kNibblesPerWord = 8;
+  // So many products of two differences of bytes still fit an int32.
+  constexpr int64_t kDeepestLevelSum = 1 << 15;
   const Instruction *instruction = kernel.instruction;
   if (!group.rhs)
     return instruction ? std::nullopt : std::optional(Packing{&kernel, {}});
   const View &lhs = group.inputs[group.lhs()], &rhs = group.inputs[*group.rhs];
   Builder b(group.initial.getContext());
-  Packing packing{&kernel, group.isDequantised ? b.getF32Type() : rhs.buffer.type.getElementType()};
+  Type dequantised = group.products ? Type(b.getI16Type()) : b.getF32Type();
+  Packing packing{&kernel, group.isDequantised ? dequantised : rhs.buffer.type.getElementType()};
   if (!instruction)
     return packing;
 
-  bool multiplies = instruction->sum == Element::F32 ? group.weight != nullptr
-                                                     : sumsByteProducts(*group.reduction->body);
+  bool sumsLevels = group.products && instruction->lhs == Element::I16 &&
+                    group.iterations(group.reductionLoops).staticValue() <= kDeepestLevelSum;
+  bool multiplies = instruction->sum == Element::F32
+                        ? group.weight != nullptr
+                        : sumsLevels || (sumsByteProducts(*group.reduction->body) &&
+                                         kernel.storage != Element::I4);
   bool holdsLhs =
       !lhs.buffer.type || lhs.buffer.type.getElementTypeBitWidth() <=
                               typeOf(instruction->lhs, b.getContext()).getIntOrFloatBitWidth();
@@ -95,7 +103,8 @@ static std::optional<Packing> packingFor(const Microkernel &kernel, const Contra
   auto isSameInWord = [&](int64_t scale) { return group.inputs[scale].strides[last].is(0); };
   bool loadsWordOfLhs = lhs.strides[last].is(1) && lhs.strides[group.vectorLoop].is(0);
   if (k < packing.steps || !llvm::all_of(group.scales, isSameInWord) ||
-      (instruction->kr > 1 && !loadsWordOfLhs) || (isNibbles && k % packing.steps != 0))
+      (instruction->kr > 1 && !loadsWordOfLhs) ||
+      ((isNibbles || group.products) && k % packing.steps != 0))
     return std::nullopt;
   packing.overlap = (packing.steps - k % packing.steps) % packing.steps;
   if (isNibbles)

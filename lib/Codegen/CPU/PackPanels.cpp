@@ -70,7 +70,9 @@ private:
     for (int64_t step : llvm::seq(s.packing.steps)) {
       Value nibble = arith::ExtUIOp::create(b, words.getType(), levels(step));
       nibble = arith::AndIOp::create(b, nibble, number(15));
-      words = arith::OrIOp::create(b, words, arith::ShLIOp::create(b, nibble, number(4 * step)));
+      // Each of the instruction's kr elements gets its own part of the word.
+      int64_t kr = s.packing.kr(), shift = step % kr * (32 / kr) + step / kr * 4;
+      words = arith::OrIOp::create(b, words, arith::ShLIOp::create(b, nibble, number(shift)));
     }
     return words;
   }
@@ -82,15 +84,17 @@ private:
 static void shareTable(const ContractionGroup &group, const Schedule &s, Value packed) {
   const View &view = group.inputs[*group.rhs];
   const Shape &table = view.buffer.shape;
+  int64_t kr = s.packing.kr();
   if (!isWeight(view.buffer.value) || table.size() != 2 || !view.buffer.type.hasStaticShape() ||
       !s.batches.is(1) || !s.columns.sameAs(table[0]) || group.reductionLoops.size() != 1 ||
       !view.strides[group.vectorLoop].sameAs(table[1]) ||
-      !view.strides[group.reductionLoops[0]].is(1) ||
-      !group.extents[group.reductionLoops[0]].sameAs(table[1]))
+      !view.strides[group.reductionLoops[0]].is(kr) ||
+      !(group.extents[group.reductionLoops[0]] * kr).sameAs(table[1]))
     return;
   lookUpInCopy(view.buffer.value, packed.getDefiningOp(), [&](auto &, const Shape &at) {
     Size panel = max(at[0], 0) / s.nr();
-    return Shape{0, panel, at[1], at[0] - min(panel * s.nr(), s.columns - s.nr())};
+    Size column = at[0] - min(panel * s.nr(), s.columns - s.nr());
+    return Shape{0, panel, max(at[1], 0) / kr, column * kr + max(at[1], 0) % kr};
   });
 }
 
@@ -106,7 +110,7 @@ Loops TiledGroup::packedLoops(int64_t input) const {
 }
 
 int64_t TiledGroup::packedWidth(int64_t input) const {
-  return s.nr() * (input == group.rhs ? s.packing.kr() : 1);
+  return s.nr() * (input == group.rhs ? s.packing.elements() : 1);
 }
 
 void TiledGroup::pack(const KernelContext &context) {
@@ -121,7 +125,7 @@ void TiledGroup::pack(const KernelContext &context) {
         context.dispatch("pack", s.batches * s.panels, source, result,
                          [&](iree::KernelBody &b) { PackCode(b, *this).emit(input); })[0];
     packed[input] = result;
-    if (input == group.rhs && s.packing.steps == 1)
+    if (input == group.rhs && s.packing.kernel->storage != Element::I4)
       shareTable(group, s, result.value);
   }
 }

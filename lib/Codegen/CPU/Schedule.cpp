@@ -69,9 +69,9 @@ static int64_t termsOf(const Schedule &s, const ContractionGroup &group,
   return estimate(group.iterations(group.reductionLoops), typical) * s.packing.terms();
 }
 
-/// `width` fixes the number of vectors, unless it is 0.
-static void chooseTile(Schedule &s, Target target, int64_t rows, int64_t tallest,
-                       int64_t width = 0) {
+/// `width` fixes the number of vectors, unless it is 0. The panels are divided among `threads`.
+static void chooseTile(Schedule &s, Target target, int64_t rows, int64_t tallest, int64_t width = 0,
+                       int64_t threads = 1) {
   int64_t columns = estimate(s.columns, 8 * target.lanes());
   s.lanes = std::min(target.lanes(), columns);
   // Along a line, neighbouring sums read the same vectors, which need registers too.
@@ -90,8 +90,8 @@ static void chooseTile(Schedule &s, Target target, int64_t rows, int64_t tallest
       auto loads = static_cast<double>(height + vectors);
       double cycles =
           std::max({static_cast<double>(height * vectors) / 2, loads / 2, 4.0}) + loads / 16;
-      double cost = cycles * static_cast<double>(llvm::divideCeil(rows, height) *
-                                                 llvm::divideCeil(columns, vectors * s.lanes));
+      uint64_t panels = llvm::alignTo(llvm::divideCeil(columns, vectors * s.lanes), threads);
+      double cost = cycles * static_cast<double>(llvm::divideCeil(rows, height) * panels);
       if (cost < best && (width == 0 || vectors == width))
         std::tie(best, s.mr, s.vectors) = std::tuple(cost, height, vectors);
     }
@@ -183,7 +183,9 @@ static Schedule chooseSchedule(const ContractionGroup &group, const Packing &pac
   int64_t width = s.line || (bandRows && group.isChannelwise()) ? 1 : 0;
   // Weights are packed alike for any number of rows, so that a model's programs can share them.
   if (!width && s.packs && group.rhsIsWeight) {
-    chooseTile(s, target, kTypicalSize, packing.kernel->mr);
+    // With one row, as in text generation, threads can only divide the panels.
+    bool hasMany = estimate(s.columns) > 8 * target.lanes();
+    chooseTile(s, target, kTypicalSize, packing.kernel->mr, 0, hasMany ? 2 : 1);
     width = s.vectors;
   }
   // Rows at an unknown distance each take an address register.
@@ -196,8 +198,11 @@ static Schedule chooseSchedule(const ContractionGroup &group, const Packing &pac
              isSpread ? 8 : packing.kernel->mr, width);
   s.panels = ceilDiv(s.columns, s.nr());
   int64_t panelFloats = termsOf(s, group) * s.nr();
-  bool stages = group.dequantisesWeights() && s.packs && !bandRows && !group.isChannelwise() &&
-                estimate(s.rows) >= kFewestStagedTiles * s.mr && panelFloats <= kMostScratchFloats;
+  bool unpacksLevels = group.products && packing.kernel->instruction &&
+                       (group.products->zero || packing.kernel->storage == Element::I4);
+  bool stages = (group.dequantisesWeights() || unpacksLevels) && s.packs && !bandRows &&
+                !group.isChannelwise() && estimate(s.rows) >= kFewestStagedTiles * s.mr &&
+                panelFloats <= kMostScratchFloats;
   int64_t rhsBytes = !group.rhs ? 0
                      : stages   ? panelFloats * estimate(s.panels, 8) * kFloatBytes
                                 : estimate(group.iterations(group.reductionLoops)) *

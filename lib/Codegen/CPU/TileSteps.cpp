@@ -4,39 +4,75 @@
 
 namespace kiln {
 
+/// The levels for one term, from words of eight int4, in `kr` times as many lanes.
+Value TileCode::nibblesOf(Value words, int64_t term) {
+  int64_t kr = s.packing.kr(), width = 32 / kr;
+  VectorCode parts(b, kr * lanes);
+  Type type = b.getIntegerType(width);
+  auto bits = [&](int64_t count) { return parts.splat(b.getIntegerAttr(type, count)); };
+  words = b.createOrFold<vector::BitCastOp>(parts.vectorOf(type), words);
+  Value high = arith::ShLIOp::create(b, words, bits(width - 4 - 4 * term));
+  return s.packing.isSigned ? Value(arith::ShRSIOp::create(b, high, bits(width - 4)))
+                            : arith::ShRUIOp::create(b, high, bits(width - 4));
+}
+
 Value TileCode::readTerm(int64_t input, const Size &row, int64_t vector, int64_t term) {
   const Packing &packing = s.packing;
-  if (int64_t kr = packing.kr(); kr > 1 && !llvm::is_contained(group.scales, input)) {
-    bool isRhs = input == group.rhs;
-    Value word = VectorCode(b, isRhs ? kr * lanes : kr)
-                     .load(inputs[input].memref, row + (isRhs ? kr * lanes * vector : 0));
-    if (!isRhs)
-      word = vector::ShuffleOp::create(
-          b, word, word,
-          llvm::map_to_vector(llvm::seq(kr * lanes), [&](int64_t i) { return i % kr; }));
-    const Instruction &instruction = *packing.kernel->instruction;
-    Type element = typeOf(isRhs ? instruction.rhs : instruction.lhs, b.getContext());
-    return element == getElementTypeOrSelf(word)
-               ? word
-               : arith::ExtSIOp::create(b, VectorType::get(kr * lanes, element), word);
+  int64_t kr = packing.kr();
+  bool isRhs = input == group.rhs;
+  Size start = row + (term ? inputs[input].strides[packing.loop] * (term * kr) : 0);
+  if (isRhs && packing.kernel->storage == Element::I4) {
+    Value levels = nibblesOf(read(input, start, vector, false), term);
+    return kr > 1 ? levels : arith::TruncIOp::create(b, vectorOf(b.getI8Type()), levels);
   }
-  Size within = term ? inputs[input].strides[packing.loop] * term : 0;
-  Value value = read(input, row + within, vector, !columns.isStatic());
-  if (input != group.rhs || packing.kernel->storage != Element::I4)
-    return value;
-  auto bits = [&](int64_t count) { return splat(b.getIntegerAttr(packing.type, count)); };
-  Value high = arith::ShLIOp::create(b, value, bits(28 - 4 * term));
-  Value level = packing.isSigned ? Value(arith::ShRSIOp::create(b, high, bits(28)))
-                                 : arith::ShRUIOp::create(b, high, bits(28));
-  return arith::TruncIOp::create(b, vectorOf(b.getI8Type()), level);
+  if (kr == 1 || llvm::is_contained(group.scales, input))
+    return read(input, start, vector, !columns.isStatic());
+  Value word = VectorCode(b, isRhs ? kr * lanes : kr)
+                   .load(inputs[input].memref, start + (isRhs ? kr * lanes * vector : 0));
+  if (!isRhs)
+    word = vector::ShuffleOp::create(
+        b, word, word,
+        llvm::map_to_vector(llvm::seq(kr * lanes), [&](int64_t i) { return i % kr; }));
+  const Instruction &instruction = *packing.kernel->instruction;
+  Type element = typeOf(isRhs ? instruction.rhs : instruction.lhs, b.getContext());
+  return element == getElementTypeOrSelf(word)
+             ? word
+             : arith::ExtSIOp::create(b, VectorType::get(kr * lanes, element), word);
 }
 
 Value TileCode::rhsOperand(function_ref<Value(int64_t)> read) {
-  if (!group.weight || group.isDequantised || s.packing.kr() > 1)
+  int64_t kr = s.packing.kr();
+  if (sumsLevels() && group.products->zero) {
+    Value levels = read(*group.rhs), zeros = read(*group.products->zero);
+    zeros = vector::ShuffleOp::create(
+        b, zeros, zeros,
+        llvm::map_to_vector(llvm::seq(kr * lanes), [&](int64_t i) { return i / kr; }));
+    return arith::SubIOp::create(b, levels, arith::ExtSIOp::create(b, levels.getType(), zeros));
+  }
+  if (!group.weight || group.isDequantised || kr > 1)
     return read(*group.rhs);
   Value unused = splat(group.initial);
   auto operand = [&](int64_t input) { return group.isRhsOrScale(input) ? read(input) : unused; };
   return evaluate(*group.reduction, unused, operand, group.weight);
+}
+
+Values TileCode::addScaled(Position position, Values totals, const Values &sums) {
+  Value unused = splat(group.initial);
+  for (int64_t scale : group.scales)
+    if (s.prefetches && tiled.isPacked(scale))
+      prefetch(inputs[scale], position(scale, 0) + panelElements(scale), s.nr(), 2);
+  for (int64_t vector : llvm::seq(s.vectors)) {
+    auto operand = [&](int64_t input) {
+      return llvm::is_contained(group.scales, input)
+                 ? readTerm(input, position(input, 0), vector, 0)
+                 : unused;
+    };
+    Value scale = evaluate(*group.reduction, unused, operand, group.products->scale);
+    for (size_t i = vector; i < totals.size(); i += s.vectors)
+      totals[i] = vector::FMAOp::create(b, arith::SIToFPOp::create(b, unused.getType(), sums[i]),
+                                        scale, totals[i]);
+  }
+  return totals;
 }
 
 Values TileCode::addTerms(Position position, Values totals, int64_t height) {

@@ -44,9 +44,7 @@ Size TiledGroup::operations() const {
   return s.batches * s.rows * s.columns * (k * each + epilogueOperations(group));
 }
 
-std::string TiledGroup::sizes() const {
-  return spelled({s.batches, s.rows, s.columns, k});
-}
+std::string TiledGroup::sizes() const { return spelled({s.batches, s.rows, s.columns, k}); }
 
 TileCode::TileCode(iree::KernelBody &b, const TiledGroup &tiled, const Size &batch)
     : PanelCode(b, tiled), output(import(group.output)), batch(batch),
@@ -76,7 +74,8 @@ void TileCode::enterPanel(const Size &panel) {
   column = firstColumn(panel);
   for (int64_t input : llvm::seq(std::ssize(inputs)))
     if (tiled.isPacked(input))
-      inputs[input].offset = (batchPanel + panel) * panelElements(input);
+      inputs[input].offset =
+          (batchPanel + panel - (input == group.rhs ? firstPanel : 0)) * panelElements(input);
 }
 
 void TileCode::run(const Span &panels, const Span &rows) {
@@ -167,7 +166,9 @@ void TileCode::prefetchNextBlock(const Tile &tile, const Size &step, int64_t cou
   Size width = tiled.packedWidth(*group.rhs), share = ceilDiv(width, tiles);
   prefetch(inputs[*group.rhs],
            upcoming + min(tile.number * share, width - share) * kc() + step * share,
-           count * (share.isStatic() ? share.staticValue() : kCacheLineFloats / 2), 2);
+           count * (share.isStatic() ? share.staticValue() : kCacheLineFloats / 2),
+           // A lone tile reads each line once, and soon.
+           tiles.is(1) ? 3 : 2);
 }
 
 /// The rows of a tile lie too far apart for the hardware to see them coming.
@@ -201,8 +202,15 @@ Values TileCode::reduce(const Tile &tile, const Size &block, const Values &initi
                       distance(memory, loops, blockAt));
   }
 
+  // Levels are summed as integers through the inner loops, along which the scales stay the same.
+  size_t scaledLoops = 0;
+  for (auto [depth, loop] : llvm::enumerate(loops))
+    for (int64_t scale : group.scales)
+      scaledLoops = sumsLevels() && !inputs[scale].strides[loop].is(0) ? depth + 1 : scaledLoops;
+
   // A long loop takes several steps at a time.
-  bool isLong = !loops.empty() && s.packing.terms() == 1 && (bounds.back() % kStepsAtOnce).is(0) &&
+  bool isLong = loops.size() > scaledLoops && s.packing.terms() == 1 &&
+                (bounds.back() % kStepsAtOnce).is(0) &&
                 bounds.back().staticValue() >= (group.scales.empty() ? 32 : 4) * kStepsAtOnce &&
                 (loops.size() == 1 || !group.scales.empty());
   int64_t together = isLong ? kStepsAtOnce : 1;
@@ -234,6 +242,19 @@ Values TileCode::reduce(const Tile &tile, const Size &block, const Values &initi
     };
     if (isLong)
       counts.back() = counts.back() / together;
+    if (sumsLevels()) {
+      Shape groups(counts.begin(), counts.begin() + scaledLoops);
+      return nested(groups, sums, [&](Shape at, const Values &totals) {
+        Values zeros(totals.size(), splat(b.getI32IntegerAttr(0)));
+        Values levels = nested(counts, zeros, shifted, /*unrolled=*/1, at);
+        if (!at.empty())
+          at[0] = first + at[0];
+        auto position = [&](int64_t input, int64_t) {
+          return starts[input][0] + distance(inputs[input], loops, at);
+        };
+        return addScaled(position, totals, levels);
+      });
+    }
     // Each sum waits for its last term, so a small tile takes turns through several sets of them.
     size_t count = sums.size();
     if (together * s.packing.terms() > 1 && isFloatSum(*group.reduction) &&

@@ -84,12 +84,14 @@ private:
     return product(extentsOf(tiled.packedLoops(input))) * tiled.packedWidth(input);
   }
   Size kc() { return ceilDiv(product(reductionExtents()), s.blocksOfK); }
+  bool sumsLevels() const { return group.products && s.packing.kernel->instruction; }
   Value maskOf(int64_t vector) { return mask(columns - column - vector * s.lanes); }
 
   void eachTile(const Span &rows, function_ref<void(const Tile &)> body);
   Value read(int64_t input, const Size &row, int64_t vector, bool masked);
   /// The same for a term of the reduction, whose word starts at `row`.
   Value readTerm(int64_t input, const Size &row, int64_t vector, int64_t term);
+  Value nibblesOf(Value words, int64_t term);
   /// What the instruction multiplies by, from what `read` gives of the RHS and its scales.
   Value rhsOperand(function_ref<Value(int64_t input)> read);
   void enterPanel(const Size &panel);
@@ -102,6 +104,8 @@ private:
 
   /// `totals` may be several sets, of which the first takes the next term and then goes last.
   Values addTerms(Position position, Values totals, int64_t height);
+  /// Adds the integer sums of one group of K, times their scales.
+  Values addScaled(Position position, Values totals, const Values &sums);
   Values reduce(const Tile &tile, const Size &block, const Values &initial);
   void finishRow(const Shape &at, bool masked, function_ref<Value(int64_t vector)> sum);
   void finishFromMemory(const Tile &tile, const Size &slot);
@@ -112,6 +116,8 @@ private:
   /// The batch, its first panel, the first column of the current panel, and the tiles in the
   /// span.
   Size batch, batchPanel, column, tiles;
+  /// The panel at the start of the RHS's memory.
+  Size firstPanel;
   /// Where the next packed block starts.
   Size upcoming;
   /// Runs before each tile is summed.

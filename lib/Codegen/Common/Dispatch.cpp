@@ -35,6 +35,13 @@ Values KernelContext::dispatch(StringRef name, const Size &items, ArrayRef<iree:
                           });
 }
 
+Size asArgument(ImplicitLocOpBuilder &b, const Size &number) {
+  if (!number.isStatic())
+    return number;
+  Value integer = arith::ConstantIntOp::create(b, number.staticValue(), 64);
+  return {b, arith::IndexCastOp::create(b, b.getIndexType(), integer)};
+}
+
 std::string spelled(ArrayRef<Size> sizes) {
   auto text = [](const Size &size) {
     return size.isStatic() ? std::to_string(size.staticValue()) : "D";

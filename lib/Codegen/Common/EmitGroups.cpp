@@ -29,6 +29,8 @@ static Values emitGroup(const KernelContext &context, Operation *planned) {
     return onCpu(AttentionGroup::of(views, parts));
   case GroupKind::DepthFirst:
     return onCpu(DepthFirstGroup::of(views, parts));
+  case GroupKind::Projections:
+    return onCpu(ProjectionsGroup::of(views, parts, op.getYielded()));
   }
   return {};
 }

@@ -43,7 +43,7 @@ static void copyUnsafeTargets(const KernelContext &context, Block &body) {
     if (!target || !updatingResult(iree::beforeUpdates(target)))
       continue;
     auto comesFirst = [&](Operation *user) {
-      return iree::isDispatch(user) && user->isBeforeInBlock(&op);
+      return isa<tensor::DimOp>(user) || (iree::isDispatch(user) && user->isBeforeInBlock(&op));
     };
     if (!waits && llvm::count_if(target.getUsers(), std::not_fn(comesFirst)) == 1)
       continue;

@@ -8,9 +8,10 @@ namespace {
 /// An operand's elements, from memory or from the op that computes them.
 class Elements {
 public:
-  Elements(const KernelContext &context, Value tensor) : view(context.views.of(tensor)) {
+  Elements(const KernelContext &context, Value tensor, bool mayCompute)
+      : view(context.views.of(tensor)) {
     auto op = tensor.getDefiningOp<linalg::GenericOp>();
-    if (isElementwise(op) && !isCopy(op))
+    if (mayCompute && isElementwise(op) && !isCopy(op))
       nest = LoopNest::of(context, op);
     // The kernel's buffers must do for both operands.
     if (nest && 2 * nest->inputs().size() + 2 > context.target().maxTensors())
@@ -37,12 +38,27 @@ private:
 
 } // namespace
 
+/// A copy of the formula for the positions, with its strides and offsets as the kernel's arguments.
+static Value withArguments(ImplicitLocOpBuilder &b, Value positions) {
+  auto op = positions.getDefiningOp<linalg::GenericOp>();
+  if (!isElementwise(op))
+    return positions;
+  IRMapping numbers;
+  visitUsedValuesDefinedAbove(op.getRegion(), [&](OpOperand *use) {
+    if (use->get().getType().isIndex() && isa<arith::AddIOp, arith::MulIOp>(use->getOwner()))
+      numbers.map(use->get(), asArgument(b, {b, use->get()}).dynamicValue());
+  });
+  return b.clone(*op, numbers)->getResult(0);
+}
+
 Value emitPut(const KernelContext &context, PutOp put) {
   Views &views = context.views;
-  Elements values(context, put.getValues()), positions(context, put.getPositions());
+  // The values that undo a put were read from the target, which has changed since.
+  Value condition = put.getCondition();
+  Elements values(context, put.getValues(), !condition),
+      positions(context, withArguments(context.b, put.getPositions()), true);
   SmallVector<iree::Buffer> inputs = values.buffers();
   llvm::append_range(inputs, positions.buffers());
-  Value condition = put.getCondition();
   if (condition)
     inputs.push_back(views.buffer(condition));
 

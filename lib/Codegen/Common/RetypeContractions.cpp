@@ -3,6 +3,7 @@
 #include "kiln/Passes.h"
 
 namespace kiln {
+#define GEN_PASS_DEF_MULTIPLYLEVELS
 #define GEN_PASS_DEF_NARROWCONTRACTIONS
 #define GEN_PASS_DEF_WIDENBYTES
 #include "kiln/Passes.h.inc"
@@ -101,7 +102,67 @@ static void narrow(linalg::LinalgOp op) {
   }
 }
 
+/// Whether a float in the body of an op is an int8.
+static bool isByte(Value number) {
+  if (auto argument = dyn_cast<BlockArgument>(number)) {
+    auto op = dyn_cast<linalg::GenericOp>(argument.getOwner()->getParentOp());
+    auto producer =
+        op ? beforeViews(op.getOperand(argument.getArgNumber())).getDefiningOp<linalg::GenericOp>()
+           : nullptr;
+    return isElementwise(producer) && isByte(producer.getBody()->back().getOperand(0));
+  }
+  auto conversion = number.getDefiningOp<arith::SIToFPOp>();
+  return conversion && conversion.getIn().getType().isInteger(8);
+}
+
+/// The same, or the difference of two.
+static bool isLevel(Value number) {
+  auto difference = number.getDefiningOp<arith::SubFOp>();
+  return difference ? llvm::all_of(difference->getOperands(), isByte) : isByte(number);
+}
+
+/// The same op, which stores int16.
+static Value asInt16(ImplicitLocOpBuilder &b, linalg::GenericOp op) {
+  b.setInsertionPoint(op);
+  Value init = op.getOutputs()[0];
+  auto type = cast<RankedTensorType>(init.getType()).clone(b.getI16Type());
+  Value empty = b.createOrFold<tensor::CastOp>(
+      type, tensor::EmptyOp::create(b, tensor::getMixedSizes(b, b.getLoc(), init), b.getI16Type()));
+  auto copy = cast<linalg::GenericOp>(b.clone(*op));
+  copy.getOutputsMutable().assign(empty);
+  copy.getResult(0).setType(type);
+  copy.getBody()->getArguments().back().setType(b.getI16Type());
+  OpOperand &stored = copy.getBody()->getTerminator()->getOpOperand(0);
+  b.setInsertionPoint(stored.getOwner());
+  stored.set(arith::FPToSIOp::create(b, b.getI16Type(), stored.get()));
+  return copy.getResult(0);
+}
+
 namespace {
+
+struct MultiplyLevels : impl::MultiplyLevelsBase<MultiplyLevels> {
+  void runOnOperation() override {
+    DenseMap<Operation *, Value> narrowed;
+    getOperation().walk([&](linalg::GenericOp op) {
+      if (!op->hasAttr(kDequantisesAttribute) || !ScaledProducts::of(*op.getBody()))
+        return;
+      auto producer = beforeViews(op.getOperand(0)).getDefiningOp<linalg::GenericOp>();
+      if (!isElementwise(producer) || !getElementTypeOrSelf(producer.getResult(0)).isF32() ||
+          !isLevel(producer.getBody()->back().getOperand(0)))
+        return;
+      ImplicitLocOpBuilder b(op.getLoc(), op);
+      Value &levels = narrowed[producer];
+      levels = levels ? levels : asInt16(b, producer);
+      b.setInsertionPoint(op);
+      op.setOperand(0, viewedFrom(b, levels, op.getOperand(0)));
+      BlockArgument argument = op.getBody()->getArgument(0);
+      b.setInsertionPointToStart(op.getBody());
+      auto conversion = arith::SIToFPOp::create(b, argument.getType(), argument);
+      argument.replaceAllUsesExcept(conversion, conversion);
+      argument.setType(b.getI16Type());
+    });
+  }
+};
 
 struct NarrowContractions : impl::NarrowContractionsBase<NarrowContractions> {
   void runOnOperation() override { getOperation().walk(narrow); }

@@ -84,6 +84,16 @@ static bool readsWholeVectors(const View &view, int64_t loop) {
   return view.strides[loop].is(0) || view.strides[loop].is(1);
 }
 
+/// Whether `op` is a copy that all its readers take as well by strides. To store it, as for
+/// attention's heads, a matmul might be cut into several.
+static bool isReadByStrides(Operation *op) {
+  return isCopy(op) && llvm::all_of(readersOf(op->getResult(0)), [](Operation *reader) {
+           auto formula = dyn_cast<linalg::GenericOp>(reader);
+           return isa<AttentionOp, PutOp>(reader) ||
+                  (isElementwise(formula) && !formula.getBody()->getOps<scf::IfOp>().empty());
+         });
+}
+
 namespace {
 
 class Matcher {
@@ -101,7 +111,7 @@ public:
         break;
       result = user->getResult(0);
       group.ops.push_back(user);
-      if (!isReshape(user))
+      if (!isReshape(user) && !isReadByStrides(user))
         matched = group;
     }
     chooseLayout(matched);
@@ -191,6 +201,10 @@ private:
       group.rhs = isRhsFirst ? 0 : 1;
       group.scales = llvm::to_vector(llvm::seq<int64_t>(2, std::ssize(group.inputs)));
       group.weight = factorOf(*op.getBody(), op.getBody()->getArgument(1 - *group.rhs));
+      if (dequantises && op.getBody()->getArgument(0).getType().isInteger(16))
+        group.products = ScaledProducts::of(*op.getBody());
+      if (group.products && group.products->zero)
+        group.products->zero = group.reduction->sources[*group.products->zero];
       group.rhsIsWeight = isWeight(group.inputs[*group.rhs].buffer.value);
       const View &rhs = group.inputs[*group.rhs], &other = group.inputs[1 - *group.rhs];
       auto isColumn = [&](int64_t loop) {

@@ -40,8 +40,10 @@ static bool isWorthFusing(OpOperand *operand) {
 /// A part of a concatenation: a slice, and perhaps an elementwise op on that alone.
 static std::pair<tensor::ExtractSliceOp, linalg::GenericOp> partOf(Value tensor) {
   auto op = tensor.getDefiningOp<linalg::GenericOp>();
+  auto isInOrder = [](AffineMap map) { return map.isMinorIdentityWithBroadcasting(); };
   if (!isElementwise(op) || op.getNumDpsInputs() != 1 || op.hasIndexSemantics() ||
-      !llvm::all_of(op.getIndexingMapsArray(), std::mem_fn(&AffineMap::isIdentity)))
+      !llvm::all_of(op.getIndexingMapsArray(), isInOrder) ||
+      op.getOperand(0).getType() != tensor.getType())
     op = nullptr;
   return {(op ? op.getInputs()[0] : tensor).getDefiningOp<tensor::ExtractSliceOp>(), op};
 }
@@ -73,7 +75,8 @@ static void rewriteAsFormula(tensor::ConcatOp concat) {
         scf::YieldOp::create(b, op ? copyBody(b, op, element) : element);
       };
     };
-    Value isFirst = arith::CmpIOp::create(b, arith::CmpIPredicate::slt, along, split.materialize(b));
+    Value isFirst =
+        arith::CmpIOp::create(b, arith::CmpIPredicate::slt, along, split.materialize(b));
     linalg::YieldOp::create(b, scf::IfOp::create(b, isFirst, read(0), read(1)).getResults());
   };
   SmallVector<utils::IteratorType> kinds(concat.getRank(), utils::IteratorType::parallel);

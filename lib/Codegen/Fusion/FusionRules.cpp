@@ -2,6 +2,7 @@
 #include "Planner.h"
 #include "kiln/Codegen/Fusion/Attention.h"
 #include "kiln/Codegen/Fusion/DepthFirst.h"
+#include "kiln/Codegen/Fusion/Projections.h"
 #include "kiln/Codegen/GPU/Schedule.h"
 
 #include <map>
@@ -43,6 +44,13 @@ static std::optional<Fusion> fuseRows(const Planner &planner, linalg::GenericOp 
   // A kiln.row_major has no place, and so comes first: it stands right after the op that it reads.
   Fusion fusion{GroupKind::RowReduction, {root}};
   std::map<size_t, Operation *> readers;
+  // Such as the maximum after the minimum of a row.
+  for (Operation *other :
+       root.getNumDpsInputs() == 1 ? readersOf(root.getOperand(0)) : SetVector<Operation *>())
+    if (auto reduction = dyn_cast<linalg::GenericOp>(other);
+        reduction && reduction.getNumReductionLoops() > 0 && reduction.getNumDpsInputs() == 1 &&
+        planner.places.lookup(other) > planner.places.lookup(root))
+      readers[planner.places.lookup(other)] = other;
   while (fusion.ops.size() < kMostRowSteps) {
     for (Operation *reader : readersOf(fusion.ops.back()->getResult(0)))
       readers[planner.places.lookup(reader)] = reader;
@@ -75,6 +83,64 @@ static std::optional<Fusion> fuseChain(const Planner &planner, GroupOp root) {
   return Fusion{kind, llvm::to_vector_of<Operation *>(parts)};
 }
 
+/// Moves `op` to just after `anchor`, with the views and start values that it needs. Gives false,
+/// and leaves `op` where it is, if it needs anything else that comes later.
+static bool moveUp(Operation *op, Operation *&anchor) {
+  SetVector<Value> used(llvm::from_range, op->getOperands());
+  getUsedValuesDefinedAbove(op->getRegions(), used);
+  for (Value value : used) {
+    Operation *producer = value.getDefiningOp();
+    if (!producer || producer->getBlock() != op->getBlock() || !anchor->isBeforeInBlock(producer))
+      continue;
+    bool isFree =
+        isView(producer) || isa<linalg::FillOp, tensor::EmptyOp, arith::ConstantOp>(producer);
+    if (!isFree || !moveUp(producer, anchor))
+      return false;
+  }
+  op->moveAfter(std::exchange(anchor, op));
+  return true;
+}
+
+/// `root`, and the groups after it that read its rows, or the same rows as it does.
+static std::optional<Fusion> fuseProjections(const Planner &planner, GroupOp root) {
+  bool isPrologue = root.getKind() == GroupKind::RowReduction;
+  std::optional<ContractionGroup> first = ContractionGroup::of(planner.views, root);
+  if (!isPrologue && !(first && first->rhs))
+    return std::nullopt;
+  SmallVector<Value> rows(root.getResults());
+  if (!isPrologue)
+    rows = {first->inputs[first->lhs()].buffer.value};
+  SetVector<Operation *> readers;
+  for (Value value : rows)
+    readers.insert_range(readersOf(value));
+  auto candidates = llvm::filter_to_vector(readers, [&](Operation *op) {
+    return isPrologue || (op->getBlock() == root->getBlock() && root->isBeforeInBlock(op));
+  });
+  if (llvm::any_of(candidates, [&](Operation *op) { return op->getBlock() != root->getBlock(); }))
+    return std::nullopt;
+  llvm::sort(candidates, std::mem_fn(&Operation::isBeforeInBlock));
+
+  SmallVector<GroupOp> parts{root};
+  Fusion fusion{GroupKind::Projections, {root}};
+  for (Operation *op : candidates) {
+    // The parts must be neighbours, since other readers of their results come after the group.
+    Operation *anchor = fusion.ops.back();
+    auto users = anchor->getUsers();
+    auto found = llvm::find_if(users, llvm::IsaPred<RowMajorOp>);
+    Operation *fixed = found == users.end() ? nullptr : *found;
+    if (fixed)
+      fixed->moveAfter(std::exchange(anchor, fixed));
+    parts.push_back(dyn_cast<GroupOp>(op));
+    if (!parts.back() || !ProjectionsGroup::of(planner.views, parts) || !moveUp(op, anchor))
+      // The prologue's results never reach memory.
+      return isPrologue || fusion.ops.size() == 1 ? std::nullopt : std::optional(fusion);
+    if (fixed)
+      fusion.ops.push_back(fixed);
+    fusion.ops.push_back(op);
+  }
+  return parts.size() > 1 ? std::optional(fusion) : std::nullopt;
+}
+
 namespace {
 template <typename Root> struct FusionRule {
   std::optional<Fusion> (*match)(const Planner &, Root);
@@ -91,6 +157,7 @@ constexpr FusionRule<GroupOp> kRulesForGroups[] = {
     {fuseChain<AttentionGroup, GroupKind::Attention, 3>, true, false},
     {fuseChain<DepthFirstGroup, GroupKind::DepthFirst, 3>, true, false},
     {fuseChain<DepthFirstGroup, GroupKind::DepthFirst, 2>, true, false},
+    {fuseProjections, true, false},
 };
 
 std::optional<Fusion> findFusion(const Planner &planner, Operation *root) {

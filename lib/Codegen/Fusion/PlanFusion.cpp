@@ -29,7 +29,8 @@ static Value viewInside(OpBuilder &inside, Value value, const Members &members, 
 static void sinkViews(const Planner &planner, Value value, GroupOp group) {
   for (Operation *user : llvm::to_vector(value.getUsers())) {
     if (isView(user) && user->getBlock() == group->getBlock() &&
-        planner.places.lookup(user) < planner.places.lookup(group)) {
+        planner.places.lookup(user) < planner.places.lookup(group) &&
+        user->isBeforeInBlock(value.getDefiningOp())) {
       user->moveAfter(value.getDefiningOp());
       sinkViews(planner, user->getResult(0), group);
     }

@@ -61,13 +61,16 @@ static Lowered wholeAttention(Builder &b, Tensor query, Tensor key, Tensor value
     if (!added.size(3).isStatic() || added.size(3).staticValue() > kFewKeys)
       bounds = visibleKeys(b, added);
   }
-  Indices shape{query.size(0), query.size(2), query.size(1), value.size(3)};
+  bool isHeadsFirst = b.isReshapedNext();
+  Ints order = isHeadsFirst ? Ints{0, 1, 2, 3} : Ints{0, 2, 1, 3};
+  Indices shape =
+      Shape(applyPermutation(ArrayRef<Size>(query.shape().with(3, value.size(3))), order));
   Value init = b.empty(shape, b.getF32Type());
   double factor = scale.value_or(1 / std::sqrt(static_cast<double>(key.size(3).staticValue())));
-  Value result = AttentionOp::create(b, init.getType(), b.widen(query), key, value, added, bounds,
-                                     init, APFloat(static_cast<float>(factor)), isCausal);
-  return b.transpose(b.convert(b.wrap(result, b.getF32Type(), shape), b.resultDtype()),
-                     {0, 2, 1, 3});
+  Value result =
+      AttentionOp::create(b, init.getType(), b.widen(query), key, value, added, bounds, init,
+                          APFloat(static_cast<float>(factor)), isCausal, isHeadsFirst);
+  return b.transpose(b.convert(b.wrap(result, b.getF32Type(), shape), b.resultDtype()), order);
 }
 
 static Lowered wholeFlashAttention(Builder &b, Tensor query, Tensor key, Tensor value,

@@ -90,8 +90,8 @@ static Value saveOverwritten(PutOp put) {
     SmallVector<Value> index(rank > 0, arith::IndexCastOp::create(b, b.getIndexType(), at[0]));
     linalg::YieldOp::create(b, tensor::ExtractOp::create(b, flat, index).getResult());
   };
-  return linalg::GenericOp::create(b, empty.getType(), positions, empty, ArrayRef{same, same}, kinds,
-                                   read)
+  return linalg::GenericOp::create(b, empty.getType(), positions, empty, ArrayRef{same, same},
+                                   kinds, read)
       .getResult(0);
 }
 

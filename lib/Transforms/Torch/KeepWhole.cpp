@@ -42,7 +42,22 @@ static bool isPut(Operation *op) {
     return type && !(type.getDtype() && type.getDtype().isSignedInteger());
   };
   auto indices = torch::listElements(op->getOperand(1));
-  return indices && llvm::none_of(*indices, isMask) && matchPattern(op->getOperand(3), m_Zero());
+  bool accumulates = true;
+  return indices && llvm::none_of(*indices, isMask) &&
+         ConstantReader(op).read(op->getOperand(3), accumulates).empty() && !accumulates;
+}
+
+/// If `op` is a slice of a whole dimension, or a write to one, the operand that it gives.
+static Value unchangedBy(Operation *op) {
+  bool writes = isNamed(op, {"aten.slice_scatter"});
+  if (!writes && !isNamed(op, {"aten.slice.Tensor"}))
+    return {};
+  auto range = llvm::map_to_vector(op->getOperands().take_back(3), torch::constantInt);
+  Value given = op->getOperand(writes);
+  return range[0] == 0 && range[1] == std::numeric_limits<int64_t>::max() && range[2] == 1 &&
+                 given.getType() == op->getResult(0).getType()
+             ? given
+             : Value();
 }
 
 namespace {
@@ -52,6 +67,10 @@ struct KeepWhole : impl::KeepWholeBase<KeepWhole> {
     SmallVector<Operation *> puts;
     OpOperand *use = &returned;
     while (Operation *op = use->get().getDefiningOp()) {
+      if (Value same = unchangedBy(op)) {
+        op->getResult(0).replaceAllUsesWith(same);
+        continue;
+      }
       if (isNamed(op, {"aten.select_scatter", "aten.copy"}) &&
           decomposeOp(op, *decompositions().find(op)).empty()) {
         op->erase();

@@ -35,3 +35,36 @@ func.func @needed_early(%state: tensor<8xf32> {kiln.updated_by = 1}) -> (tensor<
   %other = math.exp %new : tensor<8xf32>
   return %other, %new : tensor<8xf32>, tensor<8xf32>
 }
+
+// -----
+
+// A put cannot wait for the status, so the elements that it overwrites are saved and put back.
+// CHECK-LABEL: func.func @put
+// CHECK: %[[OLD:.*]] = linalg.generic
+// CHECK: tensor.extract %arg0
+// CHECK: %[[NEW:.*]] = kiln.put %arg0, %arg1 at %arg2 {in_place
+// CHECK: %[[STATUS:.*]] = "util.optimization_barrier"
+// CHECK: kiln.put %[[NEW]], %[[OLD]] at %arg2 if %[[STATUS]] {in_place
+func.func @put(%state: tensor<8xf32> {kiln.updated_by = 0}, %values: tensor<2xf32>, %at: tensor<2xi64>) -> tensor<8xf32> {
+  %new = kiln.put %state, %values at %at {ordered = 1} : (tensor<8xf32>, tensor<2xf32>, tensor<2xi64>) -> tensor<8xf32>
+  return %new : tensor<8xf32>
+}
+
+// -----
+
+// CHECK-LABEL: func.func @unrestored
+// CHECK-NEXT: kiln.put %arg0, %arg1 at %arg2 {in_place
+// CHECK-NEXT: return
+func.func @unrestored(%state: tensor<8xf32> {kiln.updated_by = 0, kiln.unrestored}, %values: tensor<2xf32>, %at: tensor<2xi64>) -> tensor<8xf32> {
+  %new = kiln.put %state, %values at %at {ordered = 1} : (tensor<8xf32>, tensor<2xf32>, tensor<2xi64>) -> tensor<8xf32>
+  return %new : tensor<8xf32>
+}
+
+// -----
+
+// CHECK-LABEL: func.func @old_value_returned
+// CHECK-NOT: in_place
+func.func @old_value_returned(%state: tensor<8xf32> {kiln.updated_by = 0}, %values: tensor<2xf32>, %at: tensor<2xi64>) -> (tensor<8xf32>, tensor<8xf32>) {
+  %new = kiln.put %state, %values at %at {ordered = 1} : (tensor<8xf32>, tensor<2xf32>, tensor<2xi64>) -> tensor<8xf32>
+  return %new, %state : tensor<8xf32>, tensor<8xf32>
+}

@@ -45,7 +45,11 @@ struct Packing {
   int64_t kr() const { return kernel->instruction ? kernel->instruction->kr : 1; }
   /// The instructions that one word feeds.
   int64_t terms() const { return steps / kr(); }
-  int64_t bytes() const { return kr() * llvm::divideCeilSigned(type.getIntOrFloatBitWidth(), 8); }
+  /// The elements of `type` in a word.
+  int64_t elements() const { return kernel->storage == Element::I4 ? 1 : kr(); }
+  int64_t bytes() const {
+    return elements() * llvm::divideCeilSigned(type.getIntOrFloatBitWidth(), 8);
+  }
 };
 
 Type typeOf(Element element, MLIRContext *context);

@@ -27,6 +27,9 @@ struct KernelContext {
   iree::Kernels &kernels;
 };
 
+/// The same number, which a kernel then takes as an argument. Layers that differ only in such
+/// numbers, as in their place in a cache, share one kernel.
+Size asArgument(ImplicitLocOpBuilder &b, const Size &number);
 /// Like "4xDx64", for a kernel's name.
 std::string spelled(ArrayRef<Size> sizes);
 

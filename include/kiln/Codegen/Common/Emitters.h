@@ -4,6 +4,7 @@
 #include "kiln/Codegen/Common/Dispatch.h"
 #include "kiln/Codegen/Fusion/Attention.h"
 #include "kiln/Codegen/Fusion/DepthFirst.h"
+#include "kiln/Codegen/Fusion/Projections.h"
 
 namespace kiln {
 
@@ -11,6 +12,7 @@ Values emitOnCpu(const KernelContext &context, const ContractionGroup &group);
 Values emitOnCpu(const KernelContext &context, const RowReductionGroup &group);
 Values emitOnCpu(const KernelContext &context, AttentionGroup group);
 Values emitOnCpu(const KernelContext &context, const DepthFirstGroup &group);
+Values emitOnCpu(const KernelContext &context, ProjectionsGroup group);
 Values emitOnCpu(const KernelContext &context, AttentionOp op);
 
 Values emitOnGpu(const KernelContext &context, ContractionGroup group);

@@ -59,7 +59,10 @@ struct ContractionGroup {
   SmallVector<int64_t> scales;
   /// If the reduction sums products of floats, the value in its body that the RHS and scales give.
   Value weight;
-  /// Whether the RHS holds those values, whatever the body says.
+  /// Instead of that, if the LHS has int16 levels. `zero` is then one of the inputs.
+  std::optional<ScaledProducts> products;
+  /// Whether the RHS holds the weights, or the levels less their zero points, whatever the body
+  /// says.
   bool isDequantised = false;
   SmallVector<Stage> epilogue;
   /// The padding that follows, if any. The kernel then writes the inside of its result.

@@ -58,7 +58,8 @@ def Kiln_AttentionOp : Op<Kiln_Dialect, "attention",
     [Pure, AttrSizedOperandSegments, DestinationStyleOpInterface]> {
   let summary = "softmax(scale * query @ key.T + mask) @ value, with zeros where all keys are masked";
   let description = [{
-    The operands are [batch, head, position, feature], and the result is [batch, query, head, feature].
+    The operands are [batch, head, position, feature], and so is the result with `heads_first`.
+    Otherwise it is [batch, query, head, feature], which most models transpose it to.
     Neighbouring query heads may share a head of keys and values. The mask broadcasts to
     [batch, head, query, key]. `bounds` are two tensors of its first three sizes: the first key that it
     leaves visible, and the one after the last. `init` only gives the result's sizes.
@@ -66,7 +67,7 @@ def Kiln_AttentionOp : Op<Kiln_Dialect, "attention",
   let arguments = (ins 4DTensorOf<[F32]>:$query, 4DTensorOf<[F32, F16, BF16]>:$key,
                        4DTensorOf<[F32, F16, BF16]>:$value, Optional<4DTensorOf<[F32]>>:$mask,
                        Variadic<3DTensorOf<[I32]>>:$bounds, 4DTensorOf<[F32]>:$init,
-                       F32Attr:$scale, UnitAttr:$causal);
+                       F32Attr:$scale, UnitAttr:$causal, UnitAttr:$heads_first);
   let results = (outs 4DTensorOf<[F32]>:$result);
   let assemblyFormat = [{
     $query `,` $key `,` $value (`mask` $mask^)? (`bounds` `(` $bounds^ `)`)? `into` $init attr-dict `:`
