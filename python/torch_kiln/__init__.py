@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from ._compiler.training.step import compile_step
     from ._compiler.verify import verify
     from ._frontend.capture.first_trace import register_decomposition
+    from ._integrations.generation import compile_generator
     from ._runtime.executable import Executable
     from ._runtime.loaded import load
 
@@ -37,6 +38,7 @@ __all__ = [
     "MismatchError",
     "TosaTarget",
     "compile",
+    "compile_generator",
     "compile_step",
     "load",
     "lower",
@@ -49,6 +51,7 @@ __all__ = [
 # Loaded on first use, so that `kiln-opt` and `load` work without importing torch.
 _HOMES = {
     "compile": "._compiler.compile",
+    "compile_generator": "._integrations.generation",
     "compile_step": "._compiler.training.step",
     "load": "._runtime.loaded",
     "lower": "._compiler.lower",

@@ -234,6 +234,19 @@ class CompilingExecutable(Executable):
             self._seen[bare.key(), _dtype_settings()] = _dtype_settings(), bare
         return trace, program, symbols
 
+    def traced(self, arguments: Arguments) -> Callable[[], object]:
+        """Traces now. The result compiles ahead of a call, on any thread, and never looks at the model."""
+        assert not self.options.tosa
+        with self._planning, self._changing_state, keeping_ir(self.options.ir_folder):
+            self.catch_up()
+            trace = next(self._candidates(arguments))
+
+        def build() -> object:
+            with keeping_ir(self.options.ir_folder):
+                return self._builder(trace.source, trace.interface.unsized, ())
+
+        return build
+
     def trace_for(self, arguments: Arguments) -> Trace:
         with self._planning, self._changing_state:
             self.catch_up()

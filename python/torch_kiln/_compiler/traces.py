@@ -45,6 +45,8 @@ class Options:
     """Of a model that was left in training mode."""
     is_part: bool = False
     """Of a graph from torch.compile, which looks after aliases and strides, and says when weights change."""
+    restores: bool = True
+    """Whether a call that raises must leave the tensors that it writes in place as they were."""
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import mmap
 import sys
 import types
 from collections.abc import Hashable, Sequence
@@ -77,6 +78,17 @@ def empty(shape: Sequence[int], dtype: str, place: Place = None) -> Array:
     element = numpy_dtype(dtype)
     raw = np.empty(math.prod(shape) * element.itemsize + ALIGNMENT, np.uint8)
     return np.ndarray(shape, element, raw, -raw.ctypes.data % ALIGNMENT)
+
+
+def zeros(shape: Sequence[int], dtype: str, place: Place = None) -> Array:
+    """On the CPU, a page takes time and memory only once it is written."""
+    if place is not None and place.type != "cpu":
+        return _torch().zeros(shape, dtype=getattr(_torch(), dtype), device=place)
+    pages = mmap.mmap(-1, math.prod(shape) * numpy_dtype(dtype).itemsize, flags=mmap.MAP_PRIVATE)
+    if place is None:
+        return np.ndarray(shape, numpy_dtype(dtype), pages)
+    storage = _torch().frombuffer(pages, dtype=_torch().uint8).untyped_storage()
+    return empty((0,), dtype, place).set_(storage, 0, shape)
 
 
 def layout_of(array: Array) -> Layout:

@@ -103,12 +103,13 @@ def _view(device: Device, array: Array | Resident, element: str) -> Any:
 def _land(result: Any, target: Array) -> None:
     """The result is the target's memory already, unless we or IREE had to copy that."""
     written = result.map().asarray([target.nbytes], np.dtype(np.uint8))
-    if written.ctypes.data == target.data_ptr():
-        arrays.note_change(target)
-    else:
+    is_numpy = isinstance(target, np.ndarray)
+    if written.ctypes.data != (target.ctypes.data if is_numpy else target.data_ptr()):
         arrays.assign(
             target, written.view(arrays.numpy_dtype(arrays.dtype_name(target))).reshape(target.shape)
         )
+    elif not is_numpy:
+        arrays.note_change(target)
 
 
 @dataclass(frozen=True)

@@ -78,6 +78,13 @@ class _Parameter(TypedDict):
     optional: bool
 
 
+class CacheTensor(TypedDict):
+    layers: _Count
+    heads: _Count
+    size: _Count
+    dtype: _Dtype
+
+
 class _Manifest(TypedDict):
     signature: list[_Parameter]
     state: list[_Array]

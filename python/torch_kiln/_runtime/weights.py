@@ -1,6 +1,7 @@
 """From a model's weights to the parameters of its code, by running @prepare on the host."""
 
-from collections.abc import Mapping, Sequence
+import weakref
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,15 +14,32 @@ from .code import Code, converted
 PREPARED_AT_ONCE = 256
 
 
-def run_prepare(parts: Sequence[Code], weights: Mapping[int, Array]) -> dict[int, np.ndarray]:
+_IN_USE = weakref.WeakValueDictionary[Hashable, np.ndarray]()
+"""The parameters of all programs, by content. Nothing writes to them."""
+
+
+def _shared(array: Array, is_ours: bool = True) -> np.ndarray:
+    """An equal array that another program has, or else this one. One that is not ours is copied."""
+    key = arrays.dtype_name(array), tuple(array.shape), arrays.checksum(array)
+    if (found := _IN_USE.get(key)) is None:
+        found = _IN_USE[key] = array if is_ours else arrays.copied(array)
+    return found
+
+
+def run_prepare(
+    parts: Sequence[Code], weights: Mapping[int, Array], shares: bool = False
+) -> dict[int, np.ndarray]:
     """The results are numbered after the graph's own inputs."""
     prepared: dict[int, np.ndarray] = {}
     for prepare in parts:
         count, types = len(prepare.convention.input_elements), prepare.convention.output_types
-        for element, shape in types[len(prepared) :][:PREPARED_AT_ONCE]:
+        first = len(prepared)
+        for element, shape in types[first:][:PREPARED_AT_ONCE]:
             prepared[count + len(prepared)] = arrays.empty(shape, DTYPE_OF_ELEMENT[element])
-        results = [prepared.get(count + number) for number in range(len(types))]
-        prepare([weights.get(number) for number in range(count)], results)
+        inputs = [weights.get(number) for number in range(count)]
+        prepare(inputs, [prepared.get(count + number) for number in range(len(types))])
+        for number in range(count + first, count + len(prepared)) if shares else ():
+            prepared[number] = _shared(prepared[number])
     return prepared
 
 
@@ -35,8 +53,10 @@ def _parameters(code: Code, weights: Mapping[int, Array], prepared: dict[int, Ar
             weight = prepared.pop(member) if member in prepared else arrays.copied(weights[member])
             values = arrays.as_bytes(arrays.as_numpy(converted(weight, element))).view(bundle.dtype)
             bundle[start : start + values.size] = values
+        prepared[number] = _shared(bundle)
     return {
-        n: prepared[n] if n in prepared else arrays.copied(weights[n]) for n in code.convention.parameters
+        n: prepared[n] if n in prepared else _shared(weights[n], is_ours=False)
+        for n in code.convention.parameters
     }
 
 
@@ -48,5 +68,5 @@ class CodeWithoutWeights:
 
     def with_weights(self, weights: Mapping[int, Array]) -> Code:
         code = self.forward.unused_copy()
-        code.take_parameters(_parameters(code, weights, run_prepare(self.preparing, weights)))
+        code.take_parameters(_parameters(code, weights, run_prepare(self.preparing, weights, shares=True)))
         return code
