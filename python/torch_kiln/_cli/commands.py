@@ -165,6 +165,30 @@ def bench_command(
     display.table([row], as_json)
 
 
+@main.command("generate")
+@click.argument("path", metavar="FILE")
+@click.argument("prompt")
+@click.option("--system", metavar="TEXT", help="A system message for the chat template.")
+@click.option("--raw", is_flag=True, help="Continue PROMPT as it is, without the chat template.")
+@click.option(
+    "-n", "--max-new-tokens", type=click.IntRange(1), help="By default, until the model ends its text."
+)
+@click.option("--temperature", type=click.FloatRange(0), help="0 always takes the likeliest token.")
+@click.option("--top-k", type=click.IntRange(0), help="Sample from so many tokens; 0 is all.")
+@click.option(
+    "--top-p", type=click.FloatRange(0, 1), help="Sample from the likeliest tokens that have this share."
+)
+@click.option("--seed", type=click.IntRange(0), help="Makes sampling repeatable.")
+def generate_command(path: str, prompt: str, **options: Any) -> None:
+    """Stream the answer to PROMPT from a FILE that the result of compile_generator has saved.
+
+    The defaults for sampling are those of the model's generation config.
+    """
+    from .generation import stream
+
+    stream(path, prompt, **options)
+
+
 @main.command("verify")
 @_takes_a_model
 @click.option("--rtol", type=float, help="The relative tolerance. By default it follows the dtype.")

@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 
 from .._support.forks import new_lock
 from ..errors import ArgumentError
+from .manifest import Generation
 from .program import Program
 from .saving import save_programs
 
@@ -27,6 +28,9 @@ class Executable(abc.ABC):
 
     Results are new tensors, without gradients. `torch_kiln.compile` and `torch_kiln.load` make one.
     """
+
+    _generation: Generation | None = None
+    """What the file of a generator holds beside its programs."""
 
     def __init__(self, signature: inspect.Signature) -> None:
         self._signature = signature
@@ -53,7 +57,7 @@ class Executable(abc.ABC):
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a .kiln file, for `torch_kiln.load`. An older file is replaced only once this is whole."""
         with self._planning, self._changing_state:
-            save_programs(path, self._signature, self._programs_to_save())
+            save_programs(path, self._signature, self._programs_to_save(), self._generation)
 
     def _remembered(self, key: Hashable, make: Callable[[], Any]) -> Any:
         plan = self._plans.get(key)

@@ -12,6 +12,7 @@ from . import arrays
 from .executable import Executable, bind
 from .hardware import require_support
 from .interface import Container, Interface, Path, guard_key, spelled
+from .manifest import Generation
 from .nesting import flattened
 from .program import Plan, Program
 from .saving import load_programs
@@ -45,9 +46,9 @@ def _layout_problem(interface: Interface, given: dict[Path, Any]) -> ArgumentErr
 class FixedExecutable(Executable):
     """It has its programs, and no compiler to make more."""
 
-    def __init__(self, signature: inspect.Signature, programs: Sequence[Program]) -> None:
+    def __init__(self, signature: inspect.Signature, programs: Sequence[Program], generation: Generation | None = None) -> None:
         super().__init__(signature)
-        self.programs = programs
+        self.programs, self._generation = programs, generation
 
     def _programs_to_save(self) -> Sequence[Program]:
         return self.programs
@@ -95,8 +96,8 @@ def load(path: str | os.PathLike[str], *, mmap: bool = False) -> Executable:
 
     With `mmap`, the weights stay in the file, which must then not be written to while the model lives.
     """
-    signature, programs = load_programs(path, mmap)
+    signature, programs, generation = load_programs(path, mmap)
     for program in programs:
         if program.code.target.backend == "cpu":
             require_support(program.code.target)
-    return FixedExecutable(signature, programs)
+    return FixedExecutable(signature, programs, generation)

@@ -9,6 +9,7 @@ from .code import Convention
 from .interface import Interface, TensorParameter
 
 _Count = Annotated[int, msgspec.Meta(ge=0, le=2**48)]
+_Positive = Annotated[int, msgspec.Meta(ge=1, le=2**48)]
 _Dtype = Annotated[
     str, msgspec.Meta(pattern="^(bool|uint8|int(8|16|32|64)|b?float16|float(32|64)|complex(64|128))$")
 ]
@@ -79,13 +80,33 @@ class _Parameter(TypedDict):
 
 
 class CacheTensor(TypedDict):
-    layers: _Count
-    heads: _Count
-    size: _Count
+    layers: _Positive
+    heads: _Positive
+    size: _Positive
     dtype: _Dtype
 
 
+class Sampling(TypedDict):
+    temperature: Annotated[float, msgspec.Meta(ge=0)]
+    top_k: _Count
+    top_p: Annotated[float, msgspec.Meta(ge=0, le=1)]
+    min_p: Annotated[float, msgspec.Meta(ge=0, le=1)]
+    repetition_penalty: Annotated[float, msgspec.Meta(gt=0)]
+
+
+class Generation(TypedDict):
+    max_length: _Positive
+    cache: list[CacheTensor]
+    decoder_start_token: _Count | None
+    end_tokens: list[int]
+    sampling: Sampling
+    tokenizer: str | None
+    chat_template: str | None
+    special_tokens: dict[str, str]
+
+
 class _Manifest(TypedDict):
+    generation: NotRequired[Generation]
     signature: list[_Parameter]
     state: list[_Array]
     programs: Annotated[list[_Program], msgspec.Meta(min_length=1)]

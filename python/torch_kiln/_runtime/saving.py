@@ -15,7 +15,7 @@ from . import arrays, container
 from .code import Code
 from .hardware import Target
 from .interface import ConstantParameter, Container, DynamicSize, Interface, Output, Path, TensorParameter
-from .manifest import require_agreement, require_form
+from .manifest import Generation, require_agreement, require_form
 from .nesting import TreeResults, constant_as_json, constant_from_json
 from .program import Program
 from .resident import Resident
@@ -128,7 +128,7 @@ def _program_from_json(
 
 
 def save_programs(
-    path: str | os.PathLike[str], signature: inspect.Signature, programs: Sequence[Program]
+    path: str | os.PathLike[str], signature: inspect.Signature, programs: Sequence[Program], generation: Generation | None = None
 ) -> None:
     blobs = container.Blobs()
     # Programs that change the same tensor must go on sharing it.
@@ -146,7 +146,7 @@ def save_programs(
             for program in programs
         ],
     }
-    blobs.write(path, manifest)
+    blobs.write(path, manifest | ({"generation": generation} if generation else {}))
 
 
 def _version(distribution: str) -> str | None:
@@ -155,7 +155,7 @@ def _version(distribution: str) -> str | None:
 
 def load_programs(
     path: str | os.PathLike[str], maps: bool = False
-) -> tuple[inspect.Signature, list[Program]]:
+) -> tuple[inspect.Signature, list[Program], Generation | None]:
     try:
         manifest, blobs = container.read(path, maps)
         require_form(manifest)
@@ -180,4 +180,4 @@ def load_programs(
         raise FileError(f"cannot load {os.fspath(path)}: {error}") from None
     except (AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
         raise FileError(f"{os.fspath(path)} is damaged: its manifest is not valid ({error!r})") from None
-    return signature, [first, *others]
+    return signature, [first, *others], manifest.get("generation")

@@ -35,7 +35,7 @@ class Generator:
         )
         """Where the cache lives."""
         self._first_source_length: int | None = None
-        self._reads_text = model.main_input_name == "input_ids"
+        self.reads_text = model.main_input_name == "input_ids"
 
     def layouts(self, encoded: torch.Tensor | None = None) -> tuple[Layout, Layout | None]:
         """For a model with an encoder, the first call needs an output of that."""
@@ -74,7 +74,7 @@ class Generator:
     def _has_dynamic_source(self, encoded: torch.Tensor) -> bool:
         """Sound and images often come in one size, for which static code is faster."""
         self._first_source_length = self._first_source_length or encoded.shape[1]
-        return self._reads_text or encoded.shape[1] != self._first_source_length
+        return self.reads_text or encoded.shape[1] != self._first_source_length
 
     def encoder_call(self, name: str, source: torch.Tensor, mask: torch.Tensor | None) -> Call:
         if mask is None and name == "input_ids":
@@ -112,10 +112,10 @@ class Generator:
         given, tensors = [tokens.contiguous(), whole_mask, positions.contiguous(), start], own.tensors
         if source:
             encoded, source_mask = source
-            if source_mask is None and self._reads_text:
+            if source_mask is None and self.reads_text:
                 source_mask = torch.ones(encoded.shape[:2], dtype=torch.int64, device=_CPU)
             # A mask for sound has a length of its own, which the model shortens or ignores.
-            if source_mask is not None and source_mask.shape != encoded.shape[:2] and self._reads_text:
+            if source_mask is not None and source_mask.shape != encoded.shape[:2] and self.reads_text:
                 _require_shape("the source's attention mask", source_mask, encoded.shape[:2])
             kind = kind._replace(
                 masks_source=source_mask is not None, has_dynamic_source=self._has_dynamic_source(encoded)
@@ -160,19 +160,19 @@ class Generator:
         own.length = end
         return logits if self._device == _CPU else logits.to(tokens.device)
 
-    def usual_calls(self) -> Iterator[Call]:
+    def usual_calls(self, length: int = _EXAMPLE_TOKENS) -> Iterator[Call]:
         """What `generate` calls for one sequence. The sizes of a source that is not text are unknown."""
         model, source = self.model, None
         parameters = parameters_of(type(model))
-        ids = torch.zeros((1, _EXAMPLE_TOKENS), dtype=torch.int64, device=model.device)
+        ids = torch.zeros((1, length), dtype=torch.int64, device=model.device)
         if model.config.is_encoder_decoder:
-            if not self._reads_text:
+            if not self.reads_text:
                 return
             with torch.no_grad():
                 encoded = model.get_encoder()(input_ids=ids, return_dict=True).last_hidden_state
             source = encoded, None
         self.layouts(source and source[0])
-        for count in (min(_EXAMPLE_TOKENS, self.max_length), 1):
+        for count in (min(length, self.max_length), 1):
             tokens, cache = ids[:, :count].clone(), self.new_cache()
             if source:
                 self._fill_cross_cache(cache, encoded, runs=False)

@@ -11,6 +11,7 @@ from transformers.modeling_outputs import BaseModelOutput, CausalLMOutputWithPas
 
 from ...errors import ArgumentError
 from .generator import Generator
+from .saving import save_generator
 from .steps import parameters_of
 
 
@@ -110,8 +111,6 @@ class _CompiledModel:
 
     def save(self, path: str | os.PathLike[str], tokenizer: Any = None) -> None:
         """Writes a .kiln file for `kiln generate`. The tokenizer is by default that of the model's name."""
-        from .saving import save_generator
-
         save_generator(path, self._generator, self._prepare_generation_config(None)[0], tokenizer)
 
 

@@ -1,0 +1,61 @@
+"""`kiln generate`."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import click
+
+from .._runtime.generation.tokens import new_tokens
+from .._runtime.loaded import load
+from ..errors import FileError
+from . import display
+
+
+def _require_text(name: str, text: str | None) -> None:
+    try:
+        (text or "").encode()
+    except UnicodeEncodeError:
+        raise click.UsageError(f"{name} is not valid UTF-8") from None
+
+
+def stream(
+    path: str,
+    prompt: str,
+    system: str | None,
+    raw: bool,
+    max_new_tokens: int | None,
+    seed: int | None,
+    **settings: Any,
+) -> None:
+    try:
+        from .._runtime.generation.text import Text
+    except ImportError as error:
+        raise click.ClickException(f"generating needs {error.name}; install torch-kiln[generate]") from None
+    _require_text("PROMPT", prompt)
+    _require_text("--system", system)
+    given: Any = {name: value for name, value in settings.items() if value is not None}
+    if wrong := [name for name, value in given.items() if not math.isfinite(value)]:
+        raise click.UsageError(f"--{wrong[0].replace('_', '-')} must be a finite number")
+    model = load(path)
+    if (saved := model._generation) is None:
+        raise FileError(f"{path} holds no generator; save the result of torch_kiln.compile_generator")
+    sampling = saved["sampling"] | given
+    # Cutting the distribution is a wish to sample, also where the model's default is greedy.
+    if "temperature" not in given and given.keys() & {"top_k", "top_p"}:
+        sampling["temperature"] = sampling["temperature"] or 1.0
+    text = Text(saved)
+    tokens = text.encode(prompt, not raw, system)
+
+    def answer() -> Iterator[int]:
+        for token in new_tokens(model, saved, tokens, sampling, max_new_tokens, seed):
+            if token in saved["end_tokens"]:
+                return
+            yield token
+        if max_new_tokens is None:
+            display.text("\n")
+            raise click.ClickException(f"the text is cut off at the model's max_length of {saved['max_length']}")
+
+    for piece in text.pieces(answer(), after=tokens if saved["decoder_start_token"] is None else ()):
+        display.text(piece)
+    display.text("\n")
