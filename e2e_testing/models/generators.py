@@ -14,7 +14,13 @@ VOCABULARY, MAX_LENGTH = 96, 40
 _LLAMA = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
 _GROUPED = _LLAMA | {"num_key_value_heads": 2}
 _EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 16}
-_BART = {"d_model": 32, "encoder_layers": 1, "decoder_layers": 2, "init_std": 0.3, "decoder_start_token_id": 1}
+_BART = {
+    "d_model": 32,
+    "encoder_layers": 1,
+    "decoder_layers": 2,
+    "init_std": 0.3,
+    "decoder_start_token_id": 1,
+}
 _BART |= {f"{x}_attention_heads": 4 for x in ("encoder", "decoder")}
 _BART |= {f"{x}_ffn_dim": 64 for x in ("encoder", "decoder")}
 _CONFIGS: dict[str, dict[str, Any]] = {
@@ -40,7 +46,7 @@ _CONFIGS: dict[str, dict[str, Any]] = {
     | {"attention_types": [[["global", "local"], 1]]},
     "mamba": {"hidden_size": 32, "num_hidden_layers": 1},
     "lfm2": _GROUPED | {"layer_types": ["conv", "full_attention"]},
-    "t5": {"d_model": 32, "d_kv": 8, "d_ff": 64, "num_layers": 1, "num_decoder_layers": 2, "num_heads": 4}
+    "t5": {"d_model": 32, "d_kv": 8, "d_ff": 64, "num_layers": 2, "num_decoder_layers": 2, "num_heads": 4}
     | {"decoder_start_token_id": 0, "initializer_factor": 2.0},
     "bart": _BART | {"forced_eos_token_id": None},
     "whisper": _BART
@@ -74,5 +80,9 @@ def word_tokenizer(chat_template: str | None = None) -> Any:
     core = tokenizers.Tokenizer(tokenizers.models.WordLevel({x: n for n, x in enumerate(words)}, "<pad>"))
     core.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
     return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=core, pad_token="<pad>", bos_token="<s>", eos_token="</s>", chat_template=chat_template
+        tokenizer_object=core,
+        pad_token="<pad>",
+        bos_token="<s>",
+        eos_token="</s>",
+        chat_template=chat_template,
     )

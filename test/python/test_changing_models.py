@@ -354,3 +354,14 @@ def test_numpy_views_of_mapped_weights_stay_views(load, route, tmp_path, monkeyp
         view[:] = 3
         assert_matches(fast(x), model(x))
     assert all((weight == 3).all() for weight in (model[0].weight, model[0].bias, model[1].weight))
+
+
+def test_a_dict_with_a_get_of_its_own_is_followed():
+    class Table(dict):
+        def get(self, key):
+            return self[key]
+
+    table, x = Table(scale=2), torch.ones(3)
+    fast = torch_kiln.compile(lambda x: x * table.get("scale"), (x,))
+    table["scale"] = 3
+    assert torch.equal(fast(x), x * 3)

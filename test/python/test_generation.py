@@ -119,7 +119,9 @@ def test_pipeline_streams_and_stops(capsys):
     for each in (model, lm):
         pipeline = transformers.pipeline("text-generation", model=each, tokenizer=tokenizer, device="cpu")
         options = {"max_new_tokens": 12, "do_sample": False, "streamer": transformers.TextStreamer(tokenizer)}
-        answer = pipeline("w5 w9", stopping_criteria=[lambda ids, _: torch.tensor([ids.shape[1] > 7])], **options)
+        answer = pipeline(
+            "w5 w9", stopping_criteria=[lambda ids, _: torch.tensor([ids.shape[1] > 7])], **options
+        )
         answers.append((answer, capsys.readouterr().out))
     assert answers[0] == answers[1]
     assert len(answers[1][1].split()) == 8
@@ -136,6 +138,15 @@ def test_the_model_stays_as_it_was_and_is_followed():
     model.lm_head.weight.data.neg_()
     second, _ = assert_generates_alike(model, lm, input_ids=prompt)
     assert not torch.equal(first.sequences, second.sequences)
+
+
+def test_making_another_model_traces_nothing(traces):
+    model, lm = generator("llama")
+    lm.generate(tokens(1, 4), max_new_tokens=2)
+    traces.clear()
+    type("AnotherLlama", (type(model),), {})(model.config)
+    assert_generates_alike(model, lm, input_ids=tokens(1, 4))
+    assert not traces
 
 
 def test_programs_share_their_weights():

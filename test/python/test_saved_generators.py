@@ -84,7 +84,8 @@ def test_a_seed_repeats(saved):
 
 
 @pytest.mark.parametrize(
-    ("temperature", "top_k", "top_p", "min_p"), [(1, 0, 1, 0), (0.7, 20, 0.8, 0), (2, 0, 0.5, 0), (1, 50, 1, 0.2)]
+    ("temperature", "top_k", "top_p", "min_p"),
+    [(1, 0, 1, 0), (0.7, 20, 0.8, 0), (2, 0, 0.5, 0), (1, 50, 1, 0.2)],
 )
 def test_sampling_has_the_distribution_of_transformers(temperature, top_k, top_p, min_p):
     logits, earlier = np.random.default_rng(0).normal(0, 2, 200).astype(np.float32), list(range(0, 200, 3))
@@ -143,4 +144,6 @@ def test_the_tokenizer_is_by_default_that_of_the_models_folder(tmp_path, monkeyp
         lm.save(tmp_path / "lm.kiln")
     word_tokenizer().save_pretrained(tmp_path)
     lm.save(tmp_path / "lm.kiln")
-    assert kiln_generate(tmp_path / "lm.kiln", "w7 w8", "-n", 5).stdout.split() == eager_words(model, [7, 8], 5)
+    assert kiln_generate(tmp_path / "lm.kiln", "w7 w8", "-n", 5).stdout.split() == eager_words(
+        model, [7, 8], 5
+    )

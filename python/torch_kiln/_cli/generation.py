@@ -54,7 +54,9 @@ def stream(
             yield token
         if max_new_tokens is None:
             display.text("\n")
-            raise click.ClickException(f"the text is cut off at the model's max_length of {saved['max_length']}")
+            raise click.ClickException(
+                f"the text is cut off at the model's max_length of {saved['max_length']}"
+            )
 
     for piece in text.pieces(answer(), after=tokens if saved["decoder_start_token"] is None else ()):
         display.text(piece)

@@ -47,6 +47,8 @@ class Options:
     """Of a graph from torch.compile, which looks after aliases and strides, and says when weights change."""
     restores: bool = True
     """Whether a call that raises must leave the tensors that it writes in place as they were."""
+    unwatched: tuple[Any, ...] = ()
+    """Objects that the model reads, and whose changes are known not to concern it."""
 
 
 @dataclass(frozen=True)
@@ -83,7 +85,7 @@ class Trace:
         """The memory whose values the programs hold."""
         self._baked = storages_in(needs.baked)
         used = self.fixed | storages_in(self.interface.state)
-        self._objects = ObjectWatch(root, needs, self.effects.structures, used, harmless)
+        self._objects = ObjectWatch(root, needs, self.effects.structures, used, harmless, options.unwatched)
         valued = {id(x): x for x in [*needs.weights, *needs.baked]}
         self._names = {id(x): name for name, x in self._objects.tensors}
         self._tensors = list((valued | {id(x): x for _, x in self._objects.tensors}).values())

@@ -46,7 +46,9 @@ def _layout_problem(interface: Interface, given: dict[Path, Any]) -> ArgumentErr
 class FixedExecutable(Executable):
     """It has its programs, and no compiler to make more."""
 
-    def __init__(self, signature: inspect.Signature, programs: Sequence[Program], generation: Generation | None = None) -> None:
+    def __init__(
+        self, signature: inspect.Signature, programs: Sequence[Program], generation: Generation | None = None
+    ) -> None:
         super().__init__(signature)
         self.programs, self._generation = programs, generation
 

@@ -128,7 +128,10 @@ def _program_from_json(
 
 
 def save_programs(
-    path: str | os.PathLike[str], signature: inspect.Signature, programs: Sequence[Program], generation: Generation | None = None
+    path: str | os.PathLike[str],
+    signature: inspect.Signature,
+    programs: Sequence[Program],
+    generation: Generation | None = None,
 ) -> None:
     blobs = container.Blobs()
     # Programs that change the same tensor must go on sharing it.

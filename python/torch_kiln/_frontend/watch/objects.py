@@ -17,7 +17,7 @@ from torch.utils.hooks import RemovableHandle
 
 from ..._runtime import arrays
 from ..capture.capture import Dependencies
-from ..capture.holders import ABSENT, ATOMS, Slot
+from ..capture.holders import ABSENT, ATOMS, Slot, entries
 from ..capture.reach import PLAIN_TENSORS, Holder, Kind, Reach
 from ..capture.storages import is_dense, storage_of
 from .words import BLIND, Glance, Words, field
@@ -88,12 +88,14 @@ class ObjectWatch:
         carried: Collection[Slot],
         used: Collection[int],
         harmless: set[str],
+        unwatched: Collection[Any] = (),
     ) -> None:
         """`used` has the storages that the graph reads; `harmless` the attributes found not to count."""
         self._names = needs.executed.names().attributes if needs.executed.is_complete else None
         self._used, self._harmless = used, harmless
         self._skipped = {*needs.unread, *carried}
         logs = {id(slot.holder) for slot in needs.unread if isinstance(slot.holder, list | deque | set)}
+        logs |= set(map(id, unwatched))
         reach = Reach(self._follows, logs).add("model", root).add("global hooks", _GLOBAL_HOOKS)
         for code, scope in needs.executed.functions:
             reach.add_code(code, scope)
@@ -137,10 +139,13 @@ class ObjectWatch:
 
     def _differences_in(self, holder: Holder) -> list[Difference]:
         found = [Difference("__class__", True, False)] * (type(holder.owner) is not self._classes[id(holder)])
-        for key in holder.changed_keys():
+        changed = holder.changed_keys()
+        # A subclass of dict can have a `get` of its own.
+        now = entries(holder.value) if changed else {}
+        for key in changed:
             slot, is_named = holder.slot(key), self._follows(holder, key)
             if slot not in self._skipped and (is_named or key not in self._harmless):
-                values = holder.before.get(key, ABSENT), slot.get()
+                values = holder.before.get(key, ABSENT), now.get(key, ABSENT)
                 found.append(Difference(slot.name, is_named, all(isinstance(x, ATOMS) for x in values)))
         if not found and holder.kind is Kind.ITEMS and isinstance(holder.value, dict):
             order = [key for key in dict.keys(holder.value) if key in holder.before]

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.export import Dim
+from transformers.utils.output_capturing import _CAN_RECORD_REGISTRY
 
 from ..._compiler.executable import CompilingExecutable
 from ..._compiler.traces import Options
@@ -39,7 +40,9 @@ class Programs:
     """They are made on demand, and compile at their first call."""
 
     def __init__(self, model: Any, max_length: int, options: Options) -> None:
-        self._model, self._max_length, self._options = model, max_length, options
+        self._model, self._max_length = model, max_length
+        # Making a model of any other class adds to this table, which serves only outputs that we refuse.
+        self._options = dataclasses.replace(options, unwatched=(_CAN_RECORD_REGISTRY,))
         self.step = functools.cache(self._step)
         self.encoder = functools.cache(self._encoder)
         self.cross = functools.cache(self._cross)

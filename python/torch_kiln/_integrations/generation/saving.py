@@ -62,10 +62,14 @@ def _tokenizer_entries(model: Any, tokenizer: Any) -> dict[str, Any]:
 def save_generator(path: str | os.PathLike[str], generator: Generator, config: Any, tokenizer: Any) -> None:
     model = generator.model
     if not generator.reads_text:
-        raise ArgumentError(f"only a generator that reads text can be saved; this reads {model.main_input_name}")
+        raise ArgumentError(
+            f"only a generator that reads text can be saved; this reads {model.main_input_name}"
+        )
     first = None
     if model.config.is_encoder_decoder:
-        first = config.bos_token_id if config.decoder_start_token_id is None else config.decoder_start_token_id
+        first = (
+            config.bos_token_id if config.decoder_start_token_id is None else config.decoder_start_token_id
+        )
         if not isinstance(first, int):
             raise ArgumentError(f"the generation config needs one decoder_start_token_id, not {first!r}")
     ends = [] if config.eos_token_id is None else config.eos_token_id

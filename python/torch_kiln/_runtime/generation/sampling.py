@@ -16,7 +16,9 @@ def _penalised(logits: np.ndarray, earlier: Sequence[int], penalty: float) -> np
     return scores
 
 
-def candidates(logits: np.ndarray, earlier: Sequence[int], settings: Sampling) -> tuple[np.ndarray, np.ndarray]:
+def candidates(
+    logits: np.ndarray, earlier: Sequence[int], settings: Sampling
+) -> tuple[np.ndarray, np.ndarray]:
     """The tokens that can follow the `earlier` ones, and their probabilities."""
     scores = _penalised(logits, earlier, settings["repetition_penalty"])
     if not np.isfinite(scores[best := scores.argmax()]):
