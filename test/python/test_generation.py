@@ -10,6 +10,7 @@ import transformers
 import torch_kiln
 from e2e_testing.models.generators import MAX_LENGTH, VOCABULARY, generator, model_named, word_tokenizer
 from torch_kiln._compiler.traces import Trace
+from torch_kiln._runtime.hardware import thread_count
 
 exhaustive = functools.partial(pytest.param, marks=pytest.mark.exhaustive)
 
@@ -140,6 +141,34 @@ def test_the_model_stays_as_it_was_and_is_followed():
     assert not torch.equal(first.sequences, second.sequences)
 
 
+def test_a_change_between_two_tokens_is_followed():
+    model, lm = generator("gpt2")
+    weight = model.transformer.ln_f.weight
+
+    def flip(ids, scores):
+        if ids.shape[1] in (6, 9):
+            weight.data.neg_()
+        return scores
+
+    flipped, _ = assert_generates_alike(model, lm, input_ids=tokens(1, 3), logits_processor=[flip])
+    assert not torch.equal(flipped.sequences, lm.generate(tokens(1, 3), max_new_tokens=9))
+
+
+def test_only_torch_gives_up_its_threads_and_only_meanwhile():
+    before, seen = torch.get_num_threads(), set()
+
+    def note(ids, scores):
+        seen.add((torch.get_num_threads(), thread_count()))
+        return scores
+
+    torch.set_num_threads(2)
+    try:
+        generator("llama")[1].generate(tokens(1, 3), max_new_tokens=2, logits_processor=[note])
+        assert (seen, torch.get_num_threads()) == ({(1, thread_count())}, 2)
+    finally:
+        torch.set_num_threads(before)
+
+
 def test_making_another_model_traces_nothing(traces):
     model, lm = generator("llama")
     lm.generate(tokens(1, 4), max_new_tokens=2)
@@ -150,7 +179,7 @@ def test_making_another_model_traces_nothing(traces):
 
 
 def test_programs_share_their_weights():
-    model, lm = generator("llama")
+    _, lm = generator("llama")
     codes = [x._programs_to_save()[0].code for x, _ in lm._generator.usual_calls()]
     held = {id(x): x.nbytes for code in codes for x in code.parameters.values()}
     assert len(codes) == 2
@@ -158,7 +187,7 @@ def test_programs_share_their_weights():
 
 
 def test_going_past_max_length():
-    model, lm = generator("llama")
+    _, lm = generator("llama")
     for options in ({"max_new_tokens": MAX_LENGTH - 3}, {"max_length": MAX_LENGTH + 2}):
         with pytest.raises(torch_kiln.ArgumentError, match=f"come to {MAX_LENGTH + 1}, but max_length is"):
             lm.generate(tokens(1, 4), **options)
@@ -167,7 +196,7 @@ def test_going_past_max_length():
 
 
 def test_a_failed_call_leaves_the_cache_usable():
-    model, lm = generator("llama")
+    _, lm = generator("llama")
     first = lm.generate(tokens(1, 4), max_new_tokens=2, return_dict_in_generate=True)
     before = [x.clone() for x in first.cache.tensors]
     with pytest.raises(IndexError):

@@ -88,15 +88,14 @@ class CompilingExecutable(Executable):
             self._declared = declaration, dataclasses.replace(bare, layouts=example.layouts)
             self._general_program()
 
+    def _key_of(self, tensors: Sequence[torch.Tensor]) -> Hashable:
+        key = [(x.dtype, x.shape, x.device, x.layout is torch.strided and x.stride()) for x in tensors]
+        return _dtype_settings(), self._has_switches and switches(tensors), *key
+
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         # Binding and flattening the arguments would take longer than a small model does.
         if not kwargs and all(type(x) is torch.Tensor and not x.is_nested for x in args):
-            key = [(x.dtype, x.shape, x.device, x.layout is torch.strided and x.stride()) for x in args]
-            return self._call(
-                (_dtype_settings(), self._has_switches and switches(args), *key),
-                args,
-                lambda: Arguments.bind(self._signature, args, {}),
-            )
+            return self._call(self._key_of(args), args, lambda: Arguments.bind(self._signature, args, {}))
         arguments = Arguments.bind(self._signature, args, kwargs)
         return self._call(
             (arguments.key(), _dtype_settings(), self._has_switches and switches(arguments.leaves)),
@@ -321,3 +320,35 @@ class CompilingExecutable(Executable):
                 "nothing has been compiled yet; give `compile` examples, or call the model first"
             )
         return programs
+
+
+class RepeatedCall:
+    """Calls on tensors that the caller keeps, and of which only the values change. One thread at a time.
+
+    They are checked and handed to the runtime only once, which is most of what a call costs in Python.
+    """
+
+    def __init__(self, executable: CompilingExecutable, tensors: Sequence[torch.Tensor]) -> None:
+        self._executable, self._tensors = executable, tensors
+        self._known: tuple[Hashable, Any, Call, Callable[[], Any]] | None = None
+
+    def __call__(self) -> Any:
+        if self._known:
+            settings, plans, call, repeat = self._known
+            # Catching up with the model replaces the table of plans.
+            if (
+                plans is self._executable._plans
+                and settings == _dtype_settings()
+                and call.glance.sees_nothing()
+            ):
+                return repeat()
+            # The old weights are freed before new ones are prepared.
+            del plans, call, repeat
+            self._known = None
+        executable, tensors = self._executable, self._tensors
+        result = executable(*tensors)
+        found = executable._plans.get(executable._key_of(tensors))
+        is_simple = found and not (executable._has_switches or found.trace.effects.are_needed)
+        if found and is_simple and (repetition := found.plan.repetition(tensors)):
+            self._known = _dtype_settings(), executable._plans, found, repetition
+        return result

@@ -125,6 +125,16 @@ class _Session:
         self.device.adopt(self)
 
 
+@dataclass
+class Views:
+    """What IREE sees of a call's inputs and its status word, for more calls on the same arrays."""
+
+    device: Device | None = None
+    inputs: Sequence[Any] = ()
+    status: Array = None
+    status_buffer: Any = None
+
+
 class Code:
     def __init__(self, target: Target, binary: Any, source: Any = b"", entry: str = "forward") -> None:
         """`binary` is a .vmfb, and `source` the compressed IR that it was compiled from."""
@@ -206,16 +216,25 @@ class Code:
         """Enough for all calls so far."""
         return max((x.workspace.size for x in self._sessions.values() if x.workspace), default=0)
 
-    def __call__(self, inputs: Sequence[Array], outputs: list[Array | None], ordinal: int = 0) -> None:
-        """Fills the outputs, which are new and dense, or Resident. One that is None becomes a NumPy array."""
+    def __call__(
+        self,
+        inputs: Sequence[Array],
+        outputs: list[Array | None],
+        ordinal: int = 0,
+        views: Views | None = None,
+    ) -> None:
+        """Fills the outputs, which are new and dense, or Resident. One that is None becomes a NumPy array.
+
+        Calls one after another can share `views`, if their inputs are the same dense arrays.
+        """
         threads = 1 if self.target.backend != "cpu" or self.convention.is_serial else thread_count()
         if (calls := _observed.get()) is not None:
             calls.append((self, list(inputs), list(outputs)))
         key = os.getpid(), ordinal, threads, self._may_flush and caller_flushes()
         session = self._sessions.get(key) or self._open(*key[1:])
         try:
-            if self._works_in_place(inputs, outputs):
-                self._run_in_place(session, inputs, outputs)
+            if (views and views.device) or self._works_in_place(inputs, outputs):
+                self._run_in_place(session, inputs, outputs, views or Views())
                 return
             with session.device.in_use():
                 self._run(session, inputs, outputs)
@@ -256,17 +275,23 @@ class Code:
         if number := int(status):
             raise failed_check(self.convention.checks[number - 1])
 
-    def _run_in_place(self, session: _Session, inputs: Sequence[Array], outputs: list[Array | None]) -> None:
+    def _run_in_place(
+        self, session: _Session, inputs: Sequence[Array], outputs: list[Array | None], views: Views
+    ) -> None:
         """What `_run` does for such arrays, in half the time."""
         view, convention = session.device.view, self.convention
-        passed = [view(inputs[number]) for number in convention.inputs]
-        passed += [view(outputs[number]).get_buffer() for number in self._buffered]
+        if views.device is not session.device:
+            views.inputs = [view(inputs[number]) for number in convention.inputs]
+            if convention.checks:
+                views.status = arrays.empty((), "int32")
+                views.status_buffer = view(views.status).get_buffer()
+            views.device = session.device
+        passed = [*views.inputs, *[view(outputs[number]).get_buffer() for number in self._buffered]]
         if convention.checks:
-            status = arrays.empty((), "int32")
-            passed.append(view(status).get_buffer())
+            passed.append(views.status_buffer)
         results = self._invoke(session, passed)
         if convention.checks:
-            self._check(status)
+            self._check(views.status)
         for position, number in enumerate(convention.outputs if self.overwriting else ()):
             if number in self.overwriting:
                 _land(results.get_as_object(position, iree.HalBufferView), outputs[number])

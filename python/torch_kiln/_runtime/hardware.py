@@ -1,6 +1,7 @@
 """Asks the CPU and the GPUs' drivers what they can do."""
 
 import contextlib
+import contextvars
 import ctypes
 import functools
 import itertools
@@ -76,8 +77,13 @@ def cache_bytes() -> dict[int, int]:
     }
 
 
+FIXED_THREAD_COUNT = contextvars.ContextVar[int | None]("threads", default=None)
+
+
 def thread_count() -> int:
     """One for each allowed core, but no more than torch uses if it is imported."""
+    if fixed := FIXED_THREAD_COUNT.get():
+        return fixed
     cores, torch = len(allowed_cores()), sys.modules.get("torch")
     return min(cores, torch.get_num_threads()) if torch else cores
 

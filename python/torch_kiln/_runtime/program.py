@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -11,6 +11,7 @@ import numpy as np
 from ..errors import ArgumentError, ExecutionError, KilnError
 from . import arrays
 from .arrays import Array, Place
+from .code import Code, Views
 from .hardware import Target
 from .interface import Interface, Symbols
 from .resident import Resident
@@ -108,6 +109,33 @@ class Plan:
 
     def __call__(self, leaves: Sequence[Any]) -> Any:
         return self._interface.results.fill(self.outputs(leaves, self._interface.state))
+
+    def repetition(self, leaves: Sequence[Any]) -> Callable[[], Any] | None:
+        """Repeats a call that has passed its checks, on the values that its arrays hold by then.
+
+        None if there is more to a call than its arrays.
+        """
+        code, interface, inputs = self._code, self._interface, [leaves[index] for index in self._tensors]
+        needs_more = interface.state or interface.takes_seed or interface.unsized or self._has_complex
+        if needs_more or not isinstance(code, Code) or any(arrays.dense(x) is not x for x in inputs):
+            return None
+        makers, views, ordinal = self._makers, Views(), self._ordinal
+        template: list[Array | None] = [None] * len(makers)
+        copied = []
+        for position, index in self._written:
+            if position in code.overwriting:
+                template[position] = inputs[index]
+            else:
+                copied.append((position, inputs[index]))
+
+        def repeat() -> Any:
+            outputs = [make() if make else given for make, given in zip(makers, template, strict=True)]
+            code(inputs, outputs, ordinal, views)
+            for position, target in copied:
+                arrays.assign(target, outputs[position])
+            return interface.results.fill(outputs)
+
+        return repeat
 
     def outputs(self, leaves: Sequence[Any], state: Sequence[Array]) -> list[Array]:
         inputs = [leaves[index] for index in self._tensors]

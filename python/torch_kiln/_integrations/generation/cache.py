@@ -28,6 +28,11 @@ class FixedCache(Cache):
         self.layout = Layout((), ())
         self.tensors: list[torch.Tensor] = []
         """The first call makes them, since it knows the batch."""
+        self.last_call: tuple[Any, ...] | None = None
+        """The generator's, to repeat it for the next token. It holds on to `tensors`."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"last_call": None}
 
     def __repr__(self) -> str:
         return f"FixedCache(length={self.length}, capacity={self.capacity})"
@@ -88,12 +93,13 @@ class FixedCache(Cache):
         self.length = length
 
     def reset(self) -> None:
-        self.tensors, self.length = [], 0
+        self.tensors, self.length, self.last_call = [], 0, None
 
     def batch_select_indices(self, indices: torch.Tensor) -> None:
         chosen = [x[:, indices] for x in self._used()]
         if chosen and chosen[0].shape[1] != self.batch_size:
             self.tensors = self.layout.zeros(chosen[0].shape[1], self.capacity, chosen[0].device)
+            self.last_call = None
         for rows, new in zip(self._used(), chosen, strict=True):
             rows.copy_(new)
 

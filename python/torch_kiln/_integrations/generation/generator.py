@@ -9,6 +9,7 @@ from transformers.cache_utils import Cache, EncoderDecoderCache
 from ..._compiler.traces import Options
 from ...errors import ArgumentError
 from .cache import FixedCache
+from .calls import StepCall, require_shape
 from .layout import Layout
 from .probe import find_layouts, require_fixed_capacity
 from .programs import Call, Kind, Programs
@@ -16,12 +17,6 @@ from .steps import parameters_of
 
 _CPU = torch.device("cpu")
 _EXAMPLE_TOKENS = 5
-
-
-def _require_shape(name: str, given: Any, *shapes: tuple[int, int]) -> None:
-    if not isinstance(given, torch.Tensor) or given.shape not in shapes:
-        shown = list(given.shape) if isinstance(given, torch.Tensor) else type(given).__name__
-        raise ArgumentError(f"{name} must be a tensor of shape {list(shapes[0])}, not {shown}")
 
 
 class Generator:
@@ -87,42 +82,25 @@ class Generator:
         return self._programs.cross(layout, len(encoded) > 1, self._has_dynamic_source(encoded)), [encoded]
 
     def _step_call(
-        self, tokens: Any, mask: Any, positions: Any, cache: Any, gives_all_logits: bool, source: Any
-    ) -> tuple[Call, FixedCache]:
+        self, tokens: torch.Tensor, takes_positions: bool, cache: Any, gives_all_logits: bool, source: Any
+    ) -> StepCall:
         if tokens.ndim != 2 + tokens.is_floating_point() or not tokens.numel():
             raise ArgumentError(f"the input must hold a batch of tokens, not the shape {list(tokens.shape)}")
         batch, count = tokens.shape[:2]
-        layout, cross_layout = self._layouts or self.layouts(source and source[0])
-        own = self._own(getattr(cache, "self_attention_cache", cache), batch, layout)
-        if (end := own.length + count) > self.max_length:
-            raise self.too_long(end)
-
-        whole_mask = torch.zeros((batch, self.max_length), dtype=torch.int64, device=_CPU)
-        if mask is not None:
-            _require_shape("the attention mask", mask, (batch, end))
-        # NumPy assigns a slice several times faster.
-        whole_mask.numpy()[:, :end] = 1 if mask is None else (mask != 0).numpy(force=True)
-        kind = Kind(batch > 1, count > 1, positions is not None, gives_all_logits and count > 1)
-        if positions is None:
-            positions = torch.zeros((batch, count), dtype=torch.int64, device=_CPU)
-        elif positions.shape != (batch, count):
-            _require_shape("position_ids", positions, (batch, count), (1, count))
-            positions = positions.repeat(batch, 1)
-        start = torch.scalar_tensor(own.length, dtype=torch.int64, device=_CPU)
-        given, tensors = [tokens.contiguous(), whole_mask, positions.contiguous(), start], own.tensors
+        layout, cross_layout = self.layouts(source and source[0])
+        others = self._own(getattr(cache, "self_attention_cache", cache), batch, layout).tensors
+        kind = Kind(batch > 1, count > 1, takes_positions, gives_all_logits and count > 1)
         if source:
-            encoded, source_mask = source
-            if source_mask is None and self.reads_text:
-                source_mask = torch.ones(encoded.shape[:2], dtype=torch.int64, device=_CPU)
-            # A mask for sound has a length of its own, which the model shortens or ignores.
-            if source_mask is not None and source_mask.shape != encoded.shape[:2] and self.reads_text:
-                _require_shape("the source's attention mask", source_mask, encoded.shape[:2])
+            encoded, mask = source
+            if self.reads_text:
+                mask = torch.ones(encoded.shape[:2], dtype=torch.int64, device=_CPU) if mask is None else mask
+                require_shape("the source's attention mask", mask, encoded.shape[:2])
             kind = kind._replace(
-                masks_source=source_mask is not None, has_dynamic_source=self._has_dynamic_source(encoded)
+                masks_source=mask is not None, has_dynamic_source=self._has_dynamic_source(encoded)
             )
-            given += [encoded, start if source_mask is None else source_mask.long()]
-            tensors = tensors + cache.cross_attention_cache.tensors
-        return (self._programs.step(kind, layout, cross_layout), given + tensors), own
+            mask = torch.zeros((), device=_CPU) if mask is None else mask
+            others = [encoded.detach(), mask.long(), *others, *cache.cross_attention_cache.tensors]
+        return StepCall(self._programs.step(kind, layout, cross_layout), tokens, self.max_length, others)
 
     def _fill_cross_cache(self, cache: Any, encoded: torch.Tensor, runs: bool = True) -> None:
         cross = getattr(cache, "cross_attention_cache", None)
@@ -143,17 +121,27 @@ class Generator:
         tokens: torch.Tensor,
         mask: torch.Tensor | None,
         positions: torch.Tensor | None,
-        cache: Cache,
+        cache: Any,
         gives_all_logits: bool,
         source: tuple[torch.Tensor, torch.Tensor | None] | None = None,
     ) -> torch.Tensor:
         """Adds `tokens` to the cache. `source` is the encoder's output with its mask."""
+        own: Any = cache
+        kind: tuple[Any, ...] = self, tokens.shape, tokens.dtype, positions is None, gives_all_logits
         if source:
             self._fill_cross_cache(cache, source[0])
-        (step, given), own = self._step_call(tokens, mask, positions, cache, gives_all_logits, source)
-        end = own.length + tokens.shape[1]
+            own = cache.self_attention_cache
+            kind += tuple(map(id, (*source, cache.cross_attention_cache.tensors)))
+        if not isinstance(own, FixedCache) or own.last_call is None or own.last_call[0] != kind:
+            call = self._step_call(tokens, positions is not None, cache, gives_all_logits, source)
+            # The last item keeps the ids from being reused.
+            own.last_call = kind, call, source and (*source, cache.cross_attention_cache.tensors)
+        call = own.last_call[1]
+        if (end := own.length + tokens.shape[1]) > self.max_length:
+            raise self.too_long(end)
+        call.fill(tokens, mask, positions, own.length)
         try:
-            logits = step(*given)
+            logits = call.run()
         except BaseException:
             own.clear_rows(own.length, end)
             raise
@@ -163,7 +151,7 @@ class Generator:
     def usual_calls(self, length: int = _EXAMPLE_TOKENS) -> Iterator[Call]:
         """What `generate` calls for one sequence. The sizes of a source that is not text are unknown."""
         model, source = self.model, None
-        parameters = parameters_of(type(model))
+        parameters = parameters_of(model)
         ids = torch.zeros((1, length), dtype=torch.int64, device=model.device)
         if model.config.is_encoder_decoder:
             if not self.reads_text:
@@ -173,13 +161,12 @@ class Generator:
             source = encoded, None
         self.layouts(source and source[0])
         for count in (min(length, self.max_length), 1):
-            tokens, cache = ids[:, :count].clone(), self.new_cache()
+            tokens, cache = ids[:, :count], self.new_cache()
             if source:
                 self._fill_cross_cache(cache, encoded, runs=False)
-            positions = tokens.clone() if "position_ids" in parameters and not source else None
-            yield self._step_call(tokens, None, positions, cache, "logits_to_keep" not in parameters, source)[
-                0
-            ]
+            takes_positions = "position_ids" in parameters and not source
+            call = self._step_call(tokens, takes_positions, cache, "logits_to_keep" not in parameters, source)
+            yield call.step, call.arguments
         if source:
             yield self.encoder_call("input_ids", ids, None)
             yield self._cross_call(encoded)

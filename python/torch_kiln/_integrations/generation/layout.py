@@ -30,6 +30,7 @@ class Layout:
         """A copy of a cache still belongs to its generator."""
         return self
 
+    @torch.inference_mode(False)
     def zeros(self, batch: int, length: int, device: torch.device) -> list[torch.Tensor]:
         """Each is [layers, batch, heads, length, size]."""
         return [

@@ -1,8 +1,10 @@
 """A subclass of the model's class whose `forward` is compiled, so that `generate` is transformers' own."""
 
+import contextlib
 import copy
 import functools
 import os
+from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,12 +15,13 @@ from ...errors import ArgumentError
 from .generator import Generator
 from .saving import save_generator
 from .steps import parameters_of
+from .threads import torch_on_one_thread
 
 
 def _named(original: torch.nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
     if not args:
         return kwargs
-    names = parameters_of(type(original))
+    names = parameters_of(original)
     if len(args) > len(names):
         raise ArgumentError(f"forward takes {len(names)} arguments by position, not {len(args)}")
     return dict(**dict(zip(names, args, strict=False)), **kwargs)
@@ -37,6 +40,16 @@ def _only_input(given: dict[str, Any], *names: str) -> tuple[str, torch.Tensor]:
     if len(found) != 1 or not isinstance(found[0][1], torch.Tensor):
         raise ArgumentError(f"pass a tensor as exactly one of {' and '.join(names)}")
     return found[0]
+
+
+def _output(kind: Any, **fields: Any) -> Any:
+    """What `kind(**fields)` gives, in a tenth of its time."""
+    output = OrderedDict.__new__(kind)
+    for name, value in fields.items():
+        if value is not None:
+            OrderedDict.__setitem__(output, name, value)
+            vars(output)[name] = value
+    return output
 
 
 class _CompiledEncoder:
@@ -58,6 +71,8 @@ class _CompiledModel:
     config: Any
     generation_config: Any
     _encoder: Any
+    _first_weight: tuple[torch.Tensor]
+    """In a tuple, so that it is no parameter of its own."""
     _prepare_generation_config: Any
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -77,11 +92,11 @@ class _CompiledModel:
         logits = generator.logits(tokens, mask, positions, used, not is_last, source)
         if not is_last:
             logits = logits[:, slice(-kept, None) if isinstance(kept, int) else kept]
-        fields: dict[str, Any] = {"logits": logits, "cache": used if keeps_cache else cache}
-        output: Any = (
-            Seq2SeqLMOutput(**fields, encoder_last_hidden_state=source[0])  # type: ignore[arg-type]
-            if source
-            else CausalLMOutputWithPast(**fields)
+        output = _output(
+            Seq2SeqLMOutput if source else CausalLMOutputWithPast,
+            logits=logits,
+            cache=used if keeps_cache else cache,
+            encoder_last_hidden_state=source and source[0],
         )
         return output.to_tuple() if as_tuple else output
 
@@ -108,6 +123,16 @@ class _CompiledModel:
             model_kwargs["cache"]._is_user_defined = True
         elif config.use_cache is not False:
             model_kwargs["cache"] = generator.new_cache()
+
+    def _sample(self, input_ids: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        # A batch has enough work on its logits for several threads.
+        with torch_on_one_thread() if len(input_ids) == 1 else contextlib.nullcontext():
+            return super()._sample(input_ids, *args, **kwargs)  # type: ignore[misc]
+
+    @property
+    def device(self) -> torch.device:
+        """transformers asks twice for each token, and would search the modules each time."""
+        return self._first_weight[0].device
 
     def save(self, path: str | os.PathLike[str], tokenizer: Any = None) -> None:
         """Writes a .kiln file for `kiln generate`. The tokenizer is by default that of the model's name."""
@@ -138,5 +163,10 @@ def compiled_model(generator: Generator) -> Any:
         encoder = _with_forward(model.get_encoder(), _CompiledEncoder, _generator=generator)
     config = copy.deepcopy(model.generation_config)
     return _with_forward(
-        model, _CompiledModel, _generator=generator, _encoder=encoder, generation_config=config
+        model,
+        _CompiledModel,
+        _generator=generator,
+        _encoder=encoder,
+        generation_config=config,
+        _first_weight=(next(model.parameters()),),
     )

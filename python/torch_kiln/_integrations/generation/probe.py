@@ -15,7 +15,7 @@ _PROMPT = 3
 @torch.no_grad()
 def find_layouts(model: Any, encoded: torch.Tensor | None) -> tuple[Layout, Layout | None]:
     """Of the cache, and of the one for cross-attention if there is an encoder's output."""
-    if "cache" not in parameters_of(type(model)) or not model._supports_default_dynamic_cache():
+    if "cache" not in parameters_of(model) or not model._supports_default_dynamic_cache():
         raise not_keys_and_values("takes no such cache")
     token = torch.zeros(1, 1, dtype=torch.int64, device=model.device)
     if encoded is None:
@@ -34,7 +34,7 @@ def require_fixed_capacity(
     # With this, transformers promises that a model works with a cache of fixed size.
     if model._can_compile_fullgraph or model.training:
         return
-    takes_positions = cross_layout is None and "position_ids" in parameters_of(type(model))
+    takes_positions = cross_layout is None and "position_ids" in parameters_of(model)
     positions = torch.arange(min(_PROMPT + 1, max_length), device=model.device)[None]
     tokens = (positions + 5) % model.get_input_embeddings().weight.shape[0]
     source = {} if encoded is None else source_arguments(encoded := encoded[:1])

@@ -63,7 +63,9 @@ class Programs:
         else:
             step = CrossAttendingStep(self._model, layout, cross_layout, kind.masks_source, *flags)
             source = _dim("source", kind.has_dynamic_source, least=1)
-            sizes += [{0: batch, 1: source}, {0: batch, 1: source} if kind.masks_source else {}]
+            # A mask for sound has a length of its own, which the model shortens or ignores.
+            masked = source if self._model.main_input_name == "input_ids" else source and Dim.AUTO
+            sizes += [{0: batch, 1: source}, {0: batch, 1: masked} if kind.masks_source else {}]
             cache += [{1: batch, 3: source}] * len(cross_layout.tensors)
         return self._executable(step, sizes + cache)
 

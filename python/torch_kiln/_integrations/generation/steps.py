@@ -13,10 +13,15 @@ from .layout import Layer, Layout
 
 
 @functools.cache
-def parameters_of(kind: type[torch.nn.Module]) -> tuple[str, ...]:
-    """Those of its `forward` that can be passed by position, in order."""
+def _parameters(kind: Any) -> tuple[str, ...]:
     _, *parameters = inspect.signature(kind.forward).parameters.values()
     return tuple(x.name for x in parameters if x.kind is x.POSITIONAL_OR_KEYWORD)
+
+
+def parameters_of(module: torch.nn.Module) -> tuple[str, ...]:
+    """Those of its `forward` that can be passed by position, in order."""
+    kind: Any = type(module)
+    return _parameters(kind)
 
 
 class _TracedLayer(CacheLayerMixin):
@@ -75,7 +80,7 @@ def run_decoder(model: Any, tokens: torch.Tensor, mask: Any, positions: Any, **o
 
 
 def source_arguments(encoded: torch.Tensor, mask: torch.Tensor | None = None) -> dict[str, Any]:
-    output = BaseModelOutput(last_hidden_state=encoded)  # type: ignore[arg-type]
+    output = BaseModelOutput(last_hidden_state=encoded)
     return {"encoder_outputs": output} | ({} if mask is None else {"attention_mask": mask})
 
 
@@ -90,7 +95,7 @@ class Step(torch.nn.Module):
     def _logits(
         self, tokens: torch.Tensor, mask: torch.Tensor, positions: torch.Tensor, **others: Any
     ) -> torch.Tensor:
-        if not self.gives_all_logits and "logits_to_keep" in parameters_of(type(self.model)):
+        if not self.gives_all_logits and "logits_to_keep" in parameters_of(self.model):
             others["logits_to_keep"] = 1
         given = positions if self.takes_positions else None
         logits = run_decoder(self.model, tokens, mask, given, **others).logits
