@@ -23,6 +23,7 @@ from ..decompositions.tracing.broadcasting import stretching
 from . import failures, kept_ops, origins
 from .arguments import Arguments
 from .assumptions import check_assumptions, check_branches
+from .compiling_flag import answering_as_needed
 from .dynamic_shapes import FakeInputs, formula
 from .effects import Effects
 from .encoders import Switches, following_encoders
@@ -336,15 +337,18 @@ def capture(
         return _attempt(model, arguments, dynamic_shapes, request or Request())
 
     arguments.key()
-    return following_encoders(stretching_if_possible, arguments.leaves)
+    return following_encoders(lambda: answering_as_needed(stretching_if_possible), arguments.leaves)
 
 
 def trace_as_written(model: Model, arguments: Arguments, dynamic_shapes: Any) -> torch.fx.GraphModule:
     """The ops that eager runs for these arguments, as a function of their tensors."""
-    with _tracing():
-        fakes = FakeInputs(arguments, dynamic_shapes, as_given=True)
-        tracer = ModelTracer(model, arguments, fakes, functools.partial(_trace, table=FIRST_TRACE))
-        run = tracer.run(_with_seed(fakes))
-    traced = run.traced
+
+    def trace() -> torch.fx.GraphModule:
+        with _tracing():
+            fakes = FakeInputs(arguments, dynamic_shapes, as_given=True)
+            tracer = ModelTracer(model, arguments, fakes, functools.partial(_trace, table=FIRST_TRACE))
+            return tracer.run(_with_seed(fakes)).traced
+
+    traced = answering_as_needed(trace)
     traced.graph.erase_node(traced.graph.find_nodes(op="placeholder")[-1])
     return traced

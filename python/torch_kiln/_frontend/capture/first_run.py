@@ -10,8 +10,9 @@ from torch._export.non_strict_utils import _NonStrictTorchFunctionHandler
 from torch.fx import GraphModule
 from torch.utils import _pytree as pytree
 
+from ..._runtime.arrays import identity
 from ...errors import CaptureError
-from . import history, torchscript
+from . import compiling_flag, history, torchscript
 from .arguments import Arguments, containers_in
 from .assignments import Assignments, Store, history_error, settings_among, step_of
 from .dynamic_shapes import FakeInputs
@@ -27,6 +28,7 @@ from .python_state import Change, PythonState, undo
 from .results import ResultTemplate
 from .storages import Storages, constants_of, is_literal, storages_in
 from .value_reads import ValueReads
+from .weights import weight_names
 
 Tracer = Callable[[Callable[..., Any], Sequence[torch.Tensor]], GraphModule]
 _MORE_DRAWS = 10
@@ -96,6 +98,9 @@ class ModelTracer:
         self._never_cached: set[Slot] = set()
         self._state = PythonState((model.function, arguments.constants()))
 
+    def _name_of(self, tensor: torch.Tensor) -> str:
+        return weight_names(self._model.module).get(identity(tensor)) or self._state.reach.name_of(tensor)
+
     def _call_model(
         self, tensors: Sequence[torch.Tensor], assignments: Assignments, earlier: Sequence[Change]
     ) -> Outcome:
@@ -108,8 +113,9 @@ class ModelTracer:
             torchscript.interpreted(),
             # Keeps `torch.tensor([size])`, `x[size]` and `x[tensor]` symbolic, as torch.export does.
             _NonStrictTorchFunctionHandler(),
-            self.reads.recorded(),
+            self.reads.recorded(self._name_of),
             as_in_eager(),
+            compiling_flag.answered(),
             DataAssignments(self.storages, self._state.reach),
             layouts,
             self._state.recorded(),

@@ -26,7 +26,7 @@ class DataAssignments(TorchFunctionMode):
             return func(*args, **kwargs or {})
         # `x.data += 1` writes in place, and then assigns the same memory.
         if not is_same_view(*map(self._storages.fake, args)):
-            name = next((name for name, x in self._reach.arrays if x is args[0]), "tensor")
+            name = self._reach.name_of(args[0])
             raise CaptureError(f"the model assigns to '{name}.data'; use .data.copy_() instead")
         return None
 

@@ -96,6 +96,9 @@ class Reach:
         for label, value in [(code.co_name, self._methods.get(id(code))), *self._globals(code, scope)]:
             self.add(label, value)
 
+    def name_of(self, tensor: torch.Tensor) -> str:
+        return next((name for name, x in self.arrays if x is tensor), "tensor")
+
     def _holder(self, label: str, value: Any, kind: Kind) -> Holder:
         if id(value) not in self.holders:
             self.objects[id(value)] = value

@@ -15,8 +15,10 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import _disable_current_modes
 
 from ...errors import CaptureError
+from . import compiling_flag
 from .origins import Finder, Origin
-from .storages import constants_of, storage_of
+from .reach import PLAIN_TENSORS
+from .storages import constants_of, storage_of, storages_in
 from .weights import Weight
 
 
@@ -53,13 +55,15 @@ class _NumbersInLists(TorchFunctionMode):
 
 class ValueReads:
     def __init__(self) -> None:
-        self._reads: list[tuple[torch.Tensor, Origin | None]] = []
+        self._reads: list[tuple[torch.Tensor, Origin | None, compiling_flag.Line | None]] = []
+        self._storages: set[int] = set()
         self._tracer: Any = None
 
     def _note(self, values: Any) -> None:
         for x in pytree.tree_leaves(values):
             if isinstance(x, torch.Tensor) and not isinstance(x, FakeTensor):
-                self._reads.append((x, Finder().find()))
+                self._reads.append((x, Finder().find(), compiling_flag.suspect()))
+                self._storages |= storages_in(x)
             elif isinstance(x, FakeTensor) and x.constant is not None:
                 # PyTorch really computes simple ops on small real tensors, such as `self.step + 1`.
                 self._note([y for y in _sources(x, self._tracer) if not isinstance(y, FakeTensor)])
@@ -77,8 +81,8 @@ class ValueReads:
         return read
 
     @contextlib.contextmanager
-    def recorded(self) -> Iterator[None]:
-        """Use this inside make_fx."""
+    def recorded(self, name_of: Callable[[torch.Tensor], str]) -> Iterator[None]:
+        """Use this inside make_fx. `name_of` names one of the model's tensors."""
         mode: Any = get_proxy_mode()
         traced_dispatch, self._tracer = mode.__torch_dispatch__, mode.tracer
 
@@ -88,6 +92,10 @@ class ValueReads:
             is_known = sizes_by_data and all(map(_is_known, pytree.tree_leaves(args)))
             if is_known or torch.Tag.data_dependent_output in func.tags:
                 self._note(args)
+            # This need not wait for the end of both traces.
+            is_write = torch.Tag.inplace in func.tags and torch.Tag.inplace_view not in func.tags
+            if is_write and type(args[0]) in PLAIN_TENSORS and storages_in(args[0]) & self._storages:
+                self.require_none_of([Weight(name_of(args[0]), args[0])])
             return traced_dispatch(func, kinds, args, kwargs)
 
         with (
@@ -100,12 +108,13 @@ class ValueReads:
             yield
 
     def tensors(self) -> list[torch.Tensor]:
-        return [tensor for tensor, _ in self._reads]
+        return [tensor for tensor, *_ in self._reads]
 
     def require_none_of(self, state: Iterable[Weight]) -> None:
         names = {storage_of(weight.tensor): weight.name for weight in state}
-        for tensor, origin in self._reads:
+        for tensor, origin, suspect in self._reads:
             if name := names.get(storage_of(tensor)):
+                compiling_flag.blame(suspect)
                 raise CaptureError(
                     f"the model changes '{name}' and also uses it as a Python number"
                     f"{f', at {origin}' if origin else ''}; use a .clone() of it there"
