@@ -34,6 +34,7 @@ from .holders import Slot
 from .model import Model
 from .quantised_weights import is_zero_point, unpack_int4
 from .randomness import RandomSource
+from .repeats import copy_repeats
 from .scans import rewrite_scans
 from .settings import forget_control_flow, tracing_settings
 from .sharing import find_sharing
@@ -100,6 +101,7 @@ def _trace(
 ) -> torch.fx.GraphModule:
     def with_origins(tensors: Sequence[torch.Tensor]) -> Any:
         origins.record_origins()
+        copy_repeats(mode)
         return function(*tensors)
 
     mode: Any = inputs[0].fake_mode  # type: ignore[attr-defined]

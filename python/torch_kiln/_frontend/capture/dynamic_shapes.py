@@ -80,10 +80,11 @@ class _Guards(list[Any]):
     def __init__(self) -> None:
         super().__init__()
         self.made: list[tuple[sympy.Basic, Origin | None]] = []
+        self._finder = Finder()
 
     def append(self, guard: Any) -> None:
         super().append(guard)
-        self.made.append((guard.expr, Finder().find()))
+        self.made.append((guard.expr, self._finder.find()))
 
 
 class _Env(ShapeEnv):

@@ -4,7 +4,6 @@ import collections
 import contextlib
 import dis
 import functools
-import gc
 import itertools
 import sys
 import traceback
@@ -105,17 +104,12 @@ class Executed:
             yield
             return
         self._on_first_call, self._caller = on_first_call, sys._getframe(2)
-        # The collector would run callbacks and finalisers that are no part of the model.
-        collects = gc.isenabled()
-        gc.disable()
         sys.setprofile(self._note)
         try:
             yield
         finally:
             sys.setprofile(None)
             self._on_first_call = self._caller = None
-            if collects:
-                gc.enable()
 
 
 # Otherwise Dynamo, which runs torch.cond, would compile the hook too.

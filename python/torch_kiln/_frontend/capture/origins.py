@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import functools
 import re
 import sys
 import sysconfig
@@ -30,6 +31,7 @@ class Origin(NamedTuple):
 _assumed = contextvars.ContextVar[Origin | None]("origin", default=None)
 
 
+@functools.lru_cache(4096)
 def is_users(path: str) -> bool:
     if path.startswith(_STANDARD_LIBRARY) and "site-packages" not in path:
         return False
@@ -55,19 +57,28 @@ def assume(origin: Origin | None) -> Iterator[None]:
         _assumed.reset(token)
 
 
+def _origins_by_instruction(frame: FrameType) -> list[Origin | None]:
+    """If the frame runs a GraphModule's generated code, the origin of each instruction's node."""
+    module, origins = frame.f_locals.get("self"), list[Origin | None]()
+    if not isinstance(module, torch.fx.GraphModule):
+        return origins
+    nodes = list(module.graph.nodes)
+    for start, end, line in frame.f_code.co_lines():
+        index = (module._lineno_map or {}).get(line and line - module._prologue_start)
+        origins += [None if index is None else origin_of(nodes[index])] * ((end - start) // 2)
+    return origins
+
+
 class Finder:
     def __init__(self) -> None:
-        self._nodes: dict[torch.fx.GraphModule, list[torch.fx.Node]] = {}
+        self._generated: dict[tuple[str, str], list[Origin | None]] = {}
 
     def _behind_generated(self, frame: FrameType) -> Origin | None:
-        """The origin of the node that a GraphModule's generated code is running."""
-        module = frame.f_locals.get("self")
-        if not isinstance(module, torch.fx.GraphModule):
-            return None
-        if module not in self._nodes:
-            self._nodes[module] = list(module.graph.nodes)
-        index = (module._lineno_map or {}).get(frame.f_lineno - module._prologue_start)
-        return None if index is None else origin_of(self._nodes[module][index])
+        # Reading such a frame's locals or its line takes time in proportion to the graph.
+        if (key := (frame.f_code.co_filename, frame.f_code.co_name)) not in self._generated:
+            self._generated[key] = _origins_by_instruction(frame)
+        origins = self._generated[key]
+        return origins[frame.f_lasti // 2] if origins else None
 
     def find(self) -> Origin | None:
         if assumed := _assumed.get():

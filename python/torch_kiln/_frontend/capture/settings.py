@@ -1,6 +1,7 @@
 """PyTorch's global switches, as tracing needs them."""
 
 import contextlib
+import gc
 import linecache
 import logging
 import types
@@ -87,6 +88,9 @@ def tracing_settings() -> Iterator[None]:
         restore.callback(torch.clear_autocast_cache)
         torch.clear_autocast_cache()
         torch.set_autocast_cache_enabled(False)
+        # A trace makes many objects that stay. Collections would also run finalisers within the model.
+        restore.callback(gc.enable if gc.isenabled() else gc.disable)
+        gc.disable()
         # It logs a traceback for each error that it also raises.
         log = logging.getLogger("torch._subclasses.fake_tensor")
         restore.callback(setattr, log, "disabled", log.disabled)
