@@ -5,14 +5,15 @@ import contextlib
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 
-from .._frontend.capture import Model, Request, capture
+from .._frontend.capture import Captured, Model, Request, capture
 from .._frontend.capture.arguments import Arguments
 from .._frontend.capture.encoders import switches
+from .._frontend.capture.growth import Growth
 from .._frontend.capture.holders import Slot
 from .._frontend.capture.origins import warn
 from .._frontend.capture.reach import Reach
@@ -61,7 +62,24 @@ def _with_sizes(example: Arguments, interface: Interface, symbols: Symbols) -> A
         return torch.empty((), dtype=leaf.dtype, device="cpu").expand([max(size, 0) for size in shape])
 
     leaves = list(map(resized, example.leaves, interface.parameters.values()))
-    return dataclasses.replace(example, leaves=leaves, layouts=(None,) * len(example.layouts), given={})
+    return dataclasses.replace(
+        example, leaves=leaves, layouts=(None,) * len(example.layouts), given={}, objects=()
+    )
+
+
+def _require_as_declared(declaration: Declaration, example: Arguments, arguments: Arguments) -> None:
+    """But for what is within objects, which the calls themselves change."""
+    if not example.classes:
+        declaration.check(arguments)
+        return
+    expected = {path: declaration.interface.parameters[path] for path in example.outside_objects()}
+    interface, given = (
+        dataclasses.replace(declaration.interface, parameters=expected),
+        arguments.outside_objects(),
+    )
+    if list(given) != list(expected):
+        raise interface.other_arguments(list(given))
+    interface.check(list(given.values()))
 
 
 class CompilingExecutable(Executable):
@@ -80,8 +98,11 @@ class CompilingExecutable(Executable):
         self._has_switches = False
         self._harmless: set[str] = set()
         self._retraces = collections.Counter[str]()
+        self._growth = Growth()
         self._declared: tuple[Declaration, Arguments] | None = None
         if example:
+            if example.classes:
+                self._growth.note(example)
             with keeping_ir(options.ir_folder):
                 declaration = self._general_trace(example).declaration
             bare = _with_sizes(example, declaration.interface, declaration.check(example))
@@ -97,11 +118,21 @@ class CompilingExecutable(Executable):
                 args,
                 lambda: Arguments.bind(self._signature, args, {}),
             )
-        arguments = Arguments.bind(self._signature, args, kwargs)
-        return self._call(
-            (arguments.key(), _dtype_settings(), self._has_switches and switches(arguments.leaves)),
-            arguments.leaves,
-            lambda: arguments,
+        arguments, key = self._bind(args, kwargs)
+        if arguments.classes and key not in self._plans:
+            with self._planning:
+                counts = self._growth.counts
+                self._growth.note(arguments)
+                if self._growth.counts != counts:
+                    arguments, key = self._bind(args, kwargs)
+        return self._call(key, arguments.leaves, lambda: arguments)
+
+    def _bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Arguments, Hashable]:
+        arguments = Arguments.bind(self._signature, args, kwargs, self._growth.counts)
+        return arguments, (
+            arguments.key(),
+            _dtype_settings(),
+            self._has_switches and switches(arguments.leaves),
         )
 
     def _call(self, key: Hashable, leaves: Sequence[Any], bind: Callable[[], Arguments]) -> Any:
@@ -157,6 +188,17 @@ class CompilingExecutable(Executable):
         for trace in self._outdated.keys() - waiting[-_KEPT_OUTDATED:]:
             del self._traces[trace], self._outdated[trace]
 
+    def _capture(self, arguments: Arguments, sizes: Any, request: Request) -> Captured:
+        try:
+            return capture(self.model, arguments, sizes, request)
+        except CaptureError:
+            if request.varying and any(request.varying.values()):
+                return self._capture(arguments, sizes, dataclasses.replace(request, varying=None))
+            if not request.carried:
+                raise
+            # This call may put something else into a slot that others carry, or find something else there.
+            return capture(self.model, arguments, sizes, dataclasses.replace(request, carried=()))
+
     def _trace(
         self, arguments: Arguments, sizes: Any, as_given: bool = False, strided: bool = False
     ) -> Trace:
@@ -169,14 +211,9 @@ class CompilingExecutable(Executable):
             changing=storages_in([x.interface.state for x in others]),
             as_given=as_given,
             strided=strided,
+            varying=self._growth.axes if arguments.classes and not strided else None,
         )
-        try:
-            captured = capture(self.model, arguments, sizes, request)
-        except CaptureError:
-            if not request.carried:
-                raise
-            # This call may put something else into a slot that others carry, or find something else there.
-            captured = capture(self.model, arguments, sizes, dataclasses.replace(request, carried=()))
+        captured = self._capture(arguments, sizes, request)
         if options.warns and captured.training_ops and not self._traces:
             ops = " and ".join(captured.training_ops)
             warn(f"the model is compiled with {ops} active; for inference, call model.eval() first")
@@ -218,7 +255,7 @@ class CompilingExecutable(Executable):
     def _program_for(self, arguments: Arguments) -> tuple[Trace, Program, Symbols]:
         arguments.key()
         if self._declared:
-            self._declared[0].check(arguments)
+            _require_as_declared(*self._declared, arguments)
         with keeping_ir(self.options.ir_folder):
             trace, symbols = next(
                 (trace, symbols)
@@ -293,6 +330,11 @@ class CompilingExecutable(Executable):
             for trace in self._lagging():
                 del self._traces[trace]
             self._compile_for_saving()
+        if any(x.effects.updates or x.effects.results.refers_to_given for x in self._current()):
+            raise ArgumentError(
+                "cannot save: the model assigns to an object that is an argument, or returns it, "
+                "and a file takes and gives only tensors and constants"
+            )
         pairs = itertools.permutations(self._current(), 2)
         shared = any(y.may_read(slot) for x, y in pairs for slot in x.effects.plain_slots)
         if shared or self._lagging():

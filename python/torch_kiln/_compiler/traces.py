@@ -65,7 +65,7 @@ class Trace:
         self, captured: Captured, arguments: Arguments, options: Options, root: Any, harmless: set[str]
     ) -> None:
         """`root` and `harmless` are as for ObjectWatch."""
-        _, containers = flattened(arguments.bound(arguments.leaves).arguments)
+        _, containers = flattened(arguments.tree())
         self.interface = dataclasses.replace(captured.interface, containers=containers)
         self.declaration = Declaration(dataclasses.replace(self.interface, state=()), arguments.structure)
         self.effects, self.switches, self._options = captured.effects, captured.switches, options
@@ -213,5 +213,5 @@ class Call:
             )
         outputs = self.plan.outputs(leaves, state)
         trace.effects.aliases.apply(self._symbols, given, outputs)
-        trace.effects.assign(outputs, carried, self._symbols, bind)
-        return trace.interface.results.fill([x.detach() if x.requires_grad else x for x in outputs])
+        copies = trace.effects.assign(outputs, carried, self._symbols, bind)
+        return trace.effects.results.fill([x.detach() if x.requires_grad else x for x in outputs], copies)

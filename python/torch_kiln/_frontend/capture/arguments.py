@@ -3,7 +3,7 @@
 import enum
 import inspect
 import types
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +15,7 @@ from ..._runtime.arrays import Layout, layout_of, storage_problem
 from ..._runtime.executable import bind
 from ..._runtime.interface import Path, guard_key, spelled
 from ...errors import ArgumentError
+from .objects import closed, is_opened, is_plain_object, opened, plain_key
 
 # Values that cannot change behind a guard's back.
 IMMUTABLE = (
@@ -30,11 +31,6 @@ def signature_of(function: Callable[..., Any]) -> inspect.Signature:
         return inspect.signature(function)
     except (TypeError, ValueError):
         return inspect.signature(lambda *args, **kwargs: None)
-
-
-def plain_key(entry: Any) -> Hashable:
-    """The key, attribute name or index in one step of a pytree path."""
-    return getattr(entry, "key", getattr(entry, "name", getattr(entry, "idx", None)))
 
 
 def containers_in(value: Any) -> Iterator[Any]:
@@ -57,21 +53,51 @@ class Arguments:
     """Of the tensors."""
     given: Mapping[str, Any]
     """The caller's own objects."""
+    objects: Sequence[Any] = ()
+    """The plain objects among them, with the lists and dicts within those."""
+    classes: tuple[type, ...] = ()
+    """Of `objects`."""
 
     @staticmethod
-    def bind(signature: inspect.Signature, args: Sequence[Any], kwargs: Mapping[str, Any]) -> "Arguments":
+    def bind(
+        signature: inspect.Signature,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        counts: Collection[Path] = (),
+    ) -> "Arguments":
+        """`counts` are as for `opened`."""
         leaves, structure = pytree.tree_flatten(given := bind(signature, args, kwargs))
+        objects: list[Any] = []
+        if any(map(is_plain_object, leaves)):
+            tree, objects = opened(given, counts)
+            leaves, structure = pytree.tree_flatten(tree)
         layouts = [
             None if storage_problem(x) else layout_of(x) for x in leaves if isinstance(x, torch.Tensor)
         ]
-        return Arguments(signature, leaves, structure, tuple(layouts), given)
+        return Arguments(
+            signature, leaves, structure, tuple(layouts), given, objects, tuple(set(map(type, objects)))
+        )
+
+    def tree(self) -> dict[str, Any]:
+        """By parameter name, with the objects opened."""
+        return pytree.tree_unflatten(self.leaves, self.structure)
+
+    def with_stand_ins(self, leaves: Sequence[Any]) -> tuple[inspect.BoundArguments, list[Any]]:
+        """The same call with other leaves, and what stands for each of `objects` there."""
+        tree = pytree.tree_unflatten(leaves, self.structure)
+        tree, made = closed(tree) if self.classes else (tree, [])
+        return inspect.BoundArguments(self.signature, tree), made
 
     def bound(self, leaves: Sequence[Any]) -> inspect.BoundArguments:
-        """The same call, with other leaves."""
-        return inspect.BoundArguments(self.signature, pytree.tree_unflatten(leaves, self.structure))
+        return self.with_stand_ins(leaves)[0]
 
     def constants(self) -> tuple[Any, ...]:
-        return tuple(leaf for leaf in self.leaves if not isinstance(leaf, torch.Tensor))
+        return *(leaf for leaf in self.leaves if not isinstance(leaf, torch.Tensor)), *self.classes
+
+    def outside_objects(self) -> dict[Path, Any]:
+        """The leaves that are in no object."""
+        found = pytree.tree_flatten_with_path(self.tree(), is_leaf=is_opened)[0]
+        return {tuple(map(plain_key, path)): x for path, x in found if not is_opened(x)}
 
     def paths(self) -> list[Path]:
         """One for each leaf."""
@@ -91,7 +117,7 @@ class Arguments:
             return guard_key(leaf)
         else:
             problem = (
-                f"a {type(leaf).__name__}; pass tensors and constants, in lists, tuples, dicts "
-                "or classes registered with torch.utils._pytree"
+                f"a {type(leaf).__name__}; pass tensors and constants, in lists, tuples, dicts, "
+                "plain objects or classes registered with torch.utils._pytree"
             )
         raise ArgumentError(f"argument '{spelled(self.paths()[index])}' is {problem}")

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +13,7 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils import _pytree as pytree
 
 from ..._runtime.arrays import as_real, dtype_name
-from ..._runtime.interface import Interface, Output
+from ..._runtime.interface import Interface, Output, Path
 from ..._support.stages import announce
 from ...errors import CaptureError, KilnError
 from ..decompositions import Table, decomposition_table
@@ -53,7 +53,8 @@ class Request:
     """For an Executable, which gives random ops a seed, makes the model's stores, and follows its weights."""
     as_given: bool = False
     strided: bool = False
-    """These two are as for FakeInputs."""
+    varying: Mapping[Path, Collection[int]] | None = None
+    """These three are as for FakeInputs."""
     freezes: bool = True
     """Otherwise all weights are state."""
     carried: Sequence[Slot] = ()
@@ -276,11 +277,14 @@ def _capture(model: Model, arguments: Arguments, fakes: FakeInputs, request: Req
     inspected = [x for x in fixed if quantises or x.tensor.dtype in (torch.int8, torch.uint8)]
     baked = [weight.tensor for weight in inlined + inspected] + tracer.reads.tensors()
     effects = Effects(
+        results=run.outcome.results,
         structures={slot: pytree.tree_structure(x) for slot, x in run.stand_ins.items()},
         stores=run.stores,
         stored_values=run.outcome.stored_values,
         first_stored=len(run.outcome.results.computed),
         refilled=run.outcome.refilled,
+        updates=run.outcome.updates,
+        objects=run.outcome.objects,
         counters=run.counters,
         settings=run.settings,
         aliases=sharing.aliases.renumbered(order),
@@ -313,16 +317,17 @@ def _tracing() -> Iterator[None]:
 def _attempt(model: Model, arguments: Arguments, dynamic_shapes: Any, request: Request) -> Captured:
     announce("tracing")
     with _tracing():
-        if dynamic_shapes is not None:
+        if dynamic_shapes is not None or request.varying:
             forget_control_flow()
-        fakes = FakeInputs(arguments, dynamic_shapes, as_given=request.as_given, strided=request.strided)
+        inputs = functools.partial(FakeInputs, arguments, dynamic_shapes, varying=request.varying)
+        fakes = inputs(as_given=request.as_given, strided=request.strided)
         try:
             return _capture(model, arguments, fakes, request)
         except RuntimeError:
             # The model may need a size of 1 to stay 1, to broadcast it.
             if request.as_given or not fakes.has_enlarged_example:
                 raise
-        return _capture(model, arguments, FakeInputs(arguments, dynamic_shapes, enlarge=False), request)
+        return _capture(model, arguments, inputs(enlarge=False), request)
 
 
 def capture(

@@ -3,7 +3,7 @@
 import inspect
 import math
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -19,13 +19,14 @@ from torch.utils._sympy.printers import PythonPrinter
 from ..._runtime.arrays import Layout, dtype_name
 from ..._runtime.interface import ConstantParameter, DynamicSize, Path, TensorParameter, spelled
 from ...errors import ArgumentError, CaptureError
-from .arguments import Arguments, plain_key
+from .arguments import Arguments
 from .fake_mode import fake_mode
+from .objects import is_opened, plain_key
 from .origins import Finder, Origin, is_users
 
 
 def _by_parameter(arguments: Arguments, declared: Any) -> dict[str, Any]:
-    named = arguments.bound(arguments.leaves).arguments
+    named = arguments.tree()
     kinds = {parameter.kind: name for name, parameter in arguments.signature.parameters.items()}
     rest, keywords = kinds.get(inspect.Parameter.VAR_POSITIONAL), kinds.get(inspect.Parameter.VAR_KEYWORD)
     # As in torch.export, each of *args and **kwargs has an entry of its own.
@@ -45,10 +46,22 @@ def _by_parameter(arguments: Arguments, declared: Any) -> dict[str, Any]:
     return {name: entries if name in (rest, keywords) else entries[0] for name, entries in taken.items()}
 
 
+def _is_for_axes(spec: Any) -> bool:
+    """An object's entry like `{2: Dim("past")}` holds for each tensor within it that has the axis."""
+    return isinstance(spec, Mapping) and all(
+        isinstance(axis, int) and (isinstance(dim, Dim) or hasattr(dim, "type")) for axis, dim in spec.items()
+    )
+
+
 def _leaf_specs(value: Any, spec: Any, name: str) -> Iterator[Any]:
     """One entry of dynamic_shapes for each leaf of `value`."""
     if pytree.tree_is_leaf(value):
         yield spec
+        return
+    if is_opened(value) and value.kind is not list and _is_for_axes(spec):
+        for x in pytree.tree_leaves(value):
+            rank = x.dim() if isinstance(x, torch.Tensor) else 0
+            yield {axis: dim for axis, dim in spec.items() if axis in range(-rank, rank)} or None
         return
     children = pytree.tree_flatten_with_path(value, is_leaf=lambda child: child is not value)[0]
     keys = [plain_key(key) for (key,), _ in children]
@@ -112,13 +125,17 @@ class FakeInputs:
         enlarge: bool = True,
         as_given: bool = False,
         strided: bool = False,
+        varying: Mapping[Path, Collection[int]] | None = None,
     ) -> None:
         """Models and PyTorch treat sizes 0 and 1 apart, so `enlarge` traces the general case instead.
 
         With `as_given`, the trace must hold for these very arguments, and stays dynamic only where it can.
         The tensors are contiguous, unless `strided` gives them the arguments' strides at static sizes.
+        The axes in `varying` are dynamic where the model allows it, with one symbol for each length.
         """
         self._as_given = as_given
+        self._varying = varying or {}
+        self.has_undeclared_symbols = False
         self.layouts = arguments.layouts if strided else (None,) * len(arguments.layouts)
         layouts = iter(self.layouts)
         self._smallest_hint = 2 if enlarge else 1
@@ -133,7 +150,7 @@ class FakeInputs:
         self.leaves: list[Any] = []
 
         declared = None if dynamic_shapes is None else _by_parameter(arguments, dynamic_shapes)
-        specs = _leaf_specs(arguments.bound(arguments.leaves).arguments, declared, "the arguments")
+        specs = _leaf_specs(arguments.tree(), declared, "the arguments")
         for path, leaf, spec in zip(arguments.paths(), arguments.leaves, specs, strict=True):
             name = spelled(path)
             if isinstance(leaf, torch.Tensor):
@@ -146,11 +163,24 @@ class FakeInputs:
 
     def _add_tensor(self, path: Path, example: torch.Tensor, dims: dict[int, Any], layout: Layout) -> None:
         name = spelled(path)
-        sizes = [self._size(name, axis, size, dims.get(axis)) for axis, size in enumerate(example.shape)]
+        sizes = [
+            self._varying_size(size)
+            if axis in self._varying.get(path, ()) and size > 1 and dims.get(axis) is None
+            else self._size(name, axis, size, dims.get(axis))
+            for axis, size in enumerate(example.shape)
+        ]
         self.parameters[path] = TensorParameter(dtype_name(example), tuple(declared for declared, _ in sizes))
         with self.mode:
             leaf = torch.empty([traced for _, traced in sizes], dtype=example.dtype, device="cpu")
             self.leaves.append(leaf if layout is None else leaf.new_empty_strided(leaf.shape, layout))
+
+    def _varying_size(self, size: int) -> tuple[DynamicSize, Any]:
+        self.has_undeclared_symbols = True
+        declared = DynamicSize("", label := f"what was {size}", 2, math.inf)
+        if label not in self._symbols:
+            self._symbols[label] = self._new_symbol(declared, size)
+        symbol, traced = self._symbols[label]
+        return replace(declared, symbol=str(symbol)), traced
 
     def _size(self, name: str, axis: int, size: int, dim: Any) -> tuple[int | DynamicSize, Any]:
         """The size as declared, and as traced."""

@@ -15,6 +15,7 @@ from .aliases import Aliases
 from .arguments import Arguments, containers_in
 from .assignments import Size, Store
 from .holders import Slot
+from .objects import Update
 from .results import ResultTemplate
 
 
@@ -25,13 +26,17 @@ def _rebound(new: Tensor, old: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Effects:
+    results: ResultTemplate
     structures: dict[Slot, pytree.TreeSpec]
     """Of each carried slot. Their tensors are the first of the state, and their new ones the last outputs."""
     stores: list[Store]
     refilled: list[int]
     """The lists and dicts within the arguments that the model changes, as `containers_in` numbers them."""
+    updates: list[Update]
     stored_values: ResultTemplate
-    """A value for each of those two."""
+    """A value for each of those three."""
+    objects: list[Any]
+    """What stood for the objects among the arguments."""
     first_stored: int
     """The number of the first output that is stored."""
     counters: dict[Slot, int | float]
@@ -44,9 +49,8 @@ class Effects:
 
     @property
     def are_needed(self) -> bool:
-        return bool(
-            self.structures or self.stores or self.refilled or self.plain_slots or self.aliases.outputs
-        )
+        assigns = self.structures or self.stores or self.refilled or self.plain_slots
+        return bool(assigns or self.objects or self.aliases.outputs)
 
     @property
     def plain_slots(self) -> list[Slot]:
@@ -69,7 +73,10 @@ class Effects:
         carried: Sequence[Tensor],
         symbols: Mapping[str, int],
         bind: Callable[[], Arguments],
-    ) -> None:
+    ) -> dict[int, Any]:
+        """Gives the `copies` for the result's template."""
+        arguments: Any = bind() if self.refilled or self.objects else None
+        copies = dict(zip(map(id, self.objects), arguments.objects, strict=True)) if self.objects else {}
         news = map(_rebound, outputs[len(outputs) - len(carried) :], carried)
         for slot, structure in self.structures.items():
             slot.set(structure.unflatten(list(itertools.islice(news, structure.num_leaves))))
@@ -77,10 +84,14 @@ class Effects:
             slot.set(slot.get() + step)
         for slot, value in self.settings.items():
             slot.set(evaluate(value.formula, symbols) if isinstance(value, Size) else value)
-        values = self.stored_values.fill(outputs[self.first_stored :]) if self.stores or self.refilled else []
-        for store, value in zip(self.stores, values, strict=False):
-            store.assign(value)
-        containers = list(containers_in(tuple(bind().given.values()))) if self.refilled else []
-        for number, content in zip(self.refilled, values[len(self.stores) :], strict=True):
+        has_values = self.stores or self.refilled or self.updates
+        values = iter(self.stored_values.fill(outputs[self.first_stored :], copies) if has_values else ())
+        for store in self.stores:
+            store.assign(next(values))
+        containers = list(containers_in(tuple(arguments.given.values()))) if self.refilled else []
+        for number, content in zip(self.refilled, values, strict=False):
             containers[number].clear()
             (containers[number].update if isinstance(content, dict) else containers[number].extend)(content)
+        for update, content in zip(self.updates, values, strict=True):
+            update.apply(arguments.objects, content)
+        return copies

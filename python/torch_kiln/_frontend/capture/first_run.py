@@ -18,11 +18,13 @@ from .assignments import Assignments, Store, history_error, settings_among, step
 from .dynamic_shapes import FakeInputs
 from .encoders import as_in_eager
 from .executed import Executed
+from .growth import sizes_as_ints
 from .holders import Slot, differing_keys, entries
 from .host import OnHost
 from .layouts import LayoutUses
 from .metadata import DataAssignments, require_same_weights, view_key
 from .model import Model
+from .objects import StandIns, Update
 from .origins import is_users
 from .python_state import Change, PythonState, undo
 from .results import ResultTemplate
@@ -45,7 +47,7 @@ def _as_tensor(result: Any) -> torch.Tensor:
 
 
 def _require_returned(arguments: Mapping[str, Any], visible: Sequence[Any]) -> None:
-    """A module or a file leaves the caller's lists and dicts alone, and would lose a tensor put there."""
+    """A module or a file leaves the caller's containers alone, and would lose a tensor put there."""
     known = set(map(id, visible))
     for name, value in arguments.items():
         if any(isinstance(x, torch.Tensor) and id(x) not in known for x in pytree.tree_leaves(value)):
@@ -64,6 +66,8 @@ class Outcome:
     to_carry: list[Slot]
     results: ResultTemplate
     refilled: list[int]
+    updates: list[Update]
+    objects: list[Any]
     stored_values: ResultTemplate
     inputs: Sequence[torch.Tensor]
     """The tensor arguments that the model got."""
@@ -105,7 +109,9 @@ class ModelTracer:
         self, tensors: Sequence[torch.Tensor], assignments: Assignments, earlier: Sequence[Change]
     ) -> Outcome:
         remaining, fakes = iter(tensors), self._fakes
-        bound = self._arguments.bound([next(remaining) if torch.is_tensor(x) else x for x in fakes.leaves])
+        leaves = [next(remaining) if torch.is_tensor(x) else x for x in fakes.leaves]
+        bound, objects = self._arguments.with_stand_ins(leaves)
+        stand_ins = StandIns(objects)
         containers = [(x, entries(x)) for x in containers_in(tuple(bound.arguments.values()))]
         views, layouts = list(map(view_key, tensors)), LayoutUses(self.storages)
         with (
@@ -116,6 +122,7 @@ class ModelTracer:
             self.reads.recorded(self._name_of),
             as_in_eager(),
             compiling_flag.answered(),
+            sizes_as_ints() if fakes.has_undeclared_symbols else contextlib.nullcontext(),
             DataAssignments(self.storages, self._state.reach),
             layouts,
             self._state.recorded(),
@@ -126,9 +133,13 @@ class ModelTracer:
         changes, left = assignments.changes(), {change.slot: change.new for change in earlier}
         stored = assignments.stored([x for x in changes if x.new is not left.get(x.slot)], self._never_cached)
         refilled = {n: x for n, (x, before) in enumerate(containers) if differing_keys(x, before)}
-        values = ResultTemplate([*(x.new for x in stored), *refilled.values()] if self._stores else [])
-        results = ResultTemplate(result)
-        _require_returned(bound.arguments, [*tensors, *results.computed])
+        updates, given = stand_ins.updates(), objects if self._stores else []
+        new = [*(x.new for x in stored), *refilled.values(), *updates.values()]
+        values, results = ResultTemplate(new if self._stores else [], given), ResultTemplate(result, given)
+        held = bound.arguments
+        if objects and not self._stores:
+            held = {name: ResultTemplate(x).computed for name, x in held.items()}
+        _require_returned(held, [*tensors, *results.computed])
         computed = [*results.computed, *values.computed, *assignments.carried_values()]
         outputs = [_as_tensor(self.host.moved(x)) for x in computed]
         return Outcome(
@@ -137,6 +148,8 @@ class ModelTracer:
             assignments.to_carry(changes, results.computed),
             results,
             list(refilled),
+            list(updates),
+            given,
             values,
             tensors,
             outputs,

@@ -61,7 +61,7 @@ class Holder:
         return Slot(self.value, key, self.name_of(key))
 
 
-def _is_open(kind: type) -> bool:
+def is_open(kind: type) -> bool:
     home = str(kind.__module__)
     return home.partition(".")[0] not in _CLOSED_MODULES or home.startswith(_OPEN_IN_TORCH)
 
@@ -178,7 +178,7 @@ class Reach:
         elif kind is functools._lru_cache_wrapper:
             self.caches.append(value)
         if issubclass(kind, type):
-            yield from self._class(value) if _is_open(value) else ()
+            yield from self._class(value) if is_open(value) else ()
         elif kind is types.FunctionType:
             yield from self._function(value)
         elif kind is types.MethodType:
@@ -197,7 +197,7 @@ class Reach:
                 yield from self._followed(holder, holder.before)
             if issubclass(kind, torch.jit.ScriptModule):
                 yield from value.named_children()
-            if issubclass(kind, torch.nn.Module) or _is_open(kind):
+            if issubclass(kind, torch.nn.Module) or is_open(kind):
                 yield from self._attributes(label, value)
                 yield kind.__name__, kind
                 if slots_of(kind) and not issubclass(kind, HOLDERS):

@@ -3,7 +3,7 @@
 import copy
 import types
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, is_dataclass
 from typing import Any
 
@@ -23,7 +23,8 @@ def _attributes(value: Any) -> dict[str, Any]:
     return {**getattr(value, "__dict__", {}), **{slot: getattr(value, slot, None) for slot in slots}}
 
 
-def _computed_within(value: Any, seen: set[int]) -> Iterator[Any]:
+def _computed_within(value: Any, seen: set[int], closed: Collection[int] = ()) -> Iterator[Any]:
+    """It does not look into the objects in `closed`, by id."""
     if id(value) in seen:
         return
     seen.add(id(value))
@@ -33,7 +34,7 @@ def _computed_within(value: Any, seen: set[int]) -> Iterator[Any]:
             raise CaptureError(
                 f"the result holds the function {value.__name__}, which refers to a computed tensor"
             )
-    if isinstance(value, IMMUTABLE):
+    if isinstance(value, IMMUTABLE) or id(value) in closed:
         return
     if isinstance(value, _COMPUTED):
         yield value
@@ -42,7 +43,7 @@ def _computed_within(value: Any, seen: set[int]) -> Iterator[Any]:
     if isinstance(value, dict | list | tuple | set | frozenset | deque):
         children += value.values() if isinstance(value, dict) else value
     for child in children:
-        yield from _computed_within(child, seen)
+        yield from _computed_within(child, seen, closed)
 
 
 @dataclass(frozen=True)
@@ -96,11 +97,16 @@ def _holds_results(value: Any, within: Sequence[int]) -> bool:
 
 
 class ResultTemplate:
-    def __init__(self, traced: Any) -> None:
+    def __init__(self, traced: Any, given: Sequence[Any] = ()) -> None:
+        """`given` are the stand-ins for the call's objects. `fill` puts the caller's own in their place."""
+        self._given = set(map(id, given))
+        self.refers_to_given = False
         self.computed: list[Any] = []
         """The traced tensors and symbolic numbers, in order."""
         # pytree would build a torch.Size again as a plain tuple.
-        leaves, self._structure = pytree.tree_flatten(traced, is_leaf=lambda x: isinstance(x, torch.Size))
+        leaves, self._structure = pytree.tree_flatten(
+            traced, is_leaf=lambda x: isinstance(x, torch.Size) or id(x) in self._given
+        )
         self._leaves = [self._template(leaf) for leaf in leaves]
         self._is_one_tensor = isinstance(traced, torch.Tensor)
 
@@ -113,16 +119,22 @@ class ResultTemplate:
             return self._slot(leaf)
         if isinstance(leaf, IMMUTABLE) and not isinstance(leaf, types.FunctionType):
             return leaf
-        return _Object(leaf, {id(value): self._slot(value) for value in _computed_within(leaf, set())})
+        seen = set[int]()
+        slots = {id(value): self._slot(value) for value in _computed_within(leaf, seen, self._given)}
+        self.refers_to_given |= not seen.isdisjoint(self._given)
+        return _Object(leaf, slots)
 
-    def fill(self, outputs: Sequence[torch.Tensor]) -> Any:
+    def fill(self, outputs: Sequence[torch.Tensor], copies: dict[int, Any] | None = None) -> Any:
+        """`copies` has the call's object for each traced one, by id, and gets those that this makes."""
         if self._is_one_tensor:
             return outputs[0]
+        memo = {} if copies is None else copies
 
         def filled(leaf: Any) -> Any:
             if isinstance(leaf, _Object):
                 # deepcopy takes what its memo holds for an id in place of a copy.
-                return copy.deepcopy(leaf.template, {key: filled(slot) for key, slot in leaf.slots.items()})
+                memo.update({key: filled(slot) for key, slot in leaf.slots.items()})
+                return copy.deepcopy(leaf.template, memo)
             if isinstance(leaf, _Slot):
                 return outputs[leaf.index].item() if leaf.is_number else outputs[leaf.index]
             return leaf
