@@ -15,6 +15,7 @@ import torch_kiln
 from e2e_testing.harness.framework import randomized
 from e2e_testing.harness.matching import assert_matches
 from e2e_testing.models.trainees import STEPS, WithLoss
+from torch_kiln._compiler import traces
 from torch_kiln._integrations.dynamo import parts
 
 
@@ -289,3 +290,59 @@ def test_hugging_faces_trainer(compiles, tmp_path):
     assert not compiles
     assert_matches(trained("kiln"), expected)
     assert compiles
+
+
+def test_generate_writes_a_static_cache_in_place(monkeypatch):
+    captures, import_graph = [], traces.import_graph
+    monkeypatch.setattr(traces, "import_graph", lambda x, **kw: captures.append(x) or import_graph(x, **kw))
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "num_hidden_layers": 1}
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=50, **sizes)).eval()
+    options = {"max_new_tokens": 4, "cache_implementation": "static", "output_logits": True}
+
+    def generate(prompt):
+        return model.generate(torch.tensor([prompt]), return_dict_in_generate=True, **options).logits
+
+    expected = [generate(prompt) for prompt in ([5, 6, 7], [9, 8, 7])]
+    model.forward = compiled(model.forward)
+    torch.testing.assert_close([generate(prompt) for prompt in ([5, 6, 7], [9, 8, 7])], expected)
+
+    _, decoding = captures
+    graph, written = decoding.graph.graph, decoding.interface.written
+    inputs, outputs = graph.find_nodes(op="placeholder"), graph.output_node().args[0]
+    updates = [(outputs[n], inputs[at]) for n, at in written if inputs[at].meta["val"].dim() == 4]
+    assert len(updates) == 2 and len(outputs) == len(written) + 1
+    assert all(new.target is torch.ops.aten.index_put.default and new.args[0] is old for new, old in updates)
+
+
+def test_a_tensor_with_a_fixed_address_is_no_weight(compiles):
+    layer = nn.Linear(3, 3)
+    fast = compiled(lambda x, keys: layer(x) @ keys)
+    for _ in range(2):
+        torch._dynamo.mark_static_address(keys := torch.randn(3, 2))
+        with torch.no_grad():
+            torch.testing.assert_close(fast(x := torch.randn(2, 3), keys), layer(x) @ keys)
+    assert len(compiles) == 1
+
+
+@pytest.mark.parametrize(
+    "views",
+    [
+        lambda x: (x[:2, :2].t(), x[2:, :2]),
+        lambda x: (x[:2, ::2], x[:2, 1::2]),
+        lambda x: (x.requires_grad_()[:2, :2], x[2:, 2:]),
+    ],
+)
+def test_writes_to_strided_inputs_without_gradients(views):
+    def model(x, y):
+        before = x.sum()
+        x[torch.tensor([1])] = y[0] + 1
+        y.mul_(2)
+        return before, x
+
+    ours = torch.randn(4, 4)
+    eagers, fast = ours.clone(), compiled(model)
+    with torch.no_grad():
+        for _ in range(2):
+            torch.testing.assert_close(actual := fast(*views(ours)), model(*views(eagers)))
+            torch.testing.assert_close(ours, eagers)
+            assert actual[1].data_ptr() == ours.data_ptr()

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch._subclasses.fake_tensor import FakeTensorConverter
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true, sym_eq
 from torch.utils import _pytree as pytree
 
 from ..._runtime.arrays import as_real, dtype_name
@@ -43,6 +43,7 @@ from .training_mode import training_ops
 from .weights import Weight, lift_weights
 
 aten = torch.ops.aten
+_UPDATES = (aten.index_put.default, aten.index_copy.default, aten.slice_scatter.default)
 
 
 @dataclass(frozen=True)
@@ -116,6 +117,20 @@ def _trace(
     return traced
 
 
+def _without_copy(value: Any) -> Any:
+    """`x.copy_(x.index_put(...))`, as AOTAutograd writes it, is an update that can be made in place."""
+    if (
+        value.target is not aten.copy.default
+        or getattr(source := value.args[1], "target", None) not in _UPDATES
+    ):
+        return value
+    old, new = source.meta["val"], value.meta["val"]
+    is_same = (old.dtype, old.dim()) == (new.dtype, new.dim()) and statically_known_true(
+        sym_eq(old.shape, new.shape)
+    )
+    return source if is_same else value
+
+
 def _return_mutations(graph: torch.fx.Graph) -> list[int]:
     """Replaces the copies into inputs that functionalization leaves with outputs; numbers those inputs."""
     output, inputs, mutated = graph.output_node(), graph.find_nodes(op="placeholder"), []
@@ -123,7 +138,7 @@ def _return_mutations(graph: torch.fx.Graph) -> list[int]:
     for write in list(graph.find_nodes(op="call_function", target=aten.copy_.default)):
         target, value = write.args[:2]
         mutated.append(inputs.index(target))
-        results.append(value)
+        results.append(_without_copy(value))
         write.replace_all_uses_with(value)
         graph.erase_node(write)
     output.args = (results,)

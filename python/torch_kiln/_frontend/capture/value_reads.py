@@ -21,6 +21,8 @@ from .reach import PLAIN_TENSORS
 from .storages import constants_of, storage_of, storages_in
 from .weights import Weight
 
+_NOTED = frozenset([torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output, torch.Tag.inplace])
+
 
 def _sources(fake: FakeTensor, tracer: Any) -> list[torch.Tensor]:
     """The real tensors that it was computed from."""
@@ -87,6 +89,8 @@ class ValueReads:
         traced_dispatch, self._tracer = mode.__torch_dispatch__, mode.tracer
 
         def dispatch(_: Any, func: Any, kinds: Any, args: Any = (), kwargs: Any = None) -> Any:
+            if _NOTED.isdisjoint(func.tags):
+                return traced_dispatch(func, kinds, args, kwargs)
             # A size that depends on known values becomes a constant too.
             sizes_by_data = torch.Tag.dynamic_output_shape in func.tags
             is_known = sizes_by_data and all(map(_is_known, pytree.tree_leaves(args)))

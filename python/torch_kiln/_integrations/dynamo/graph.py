@@ -39,6 +39,8 @@ class CompiledGraph:
         self._module, self._options = module, options
         inputs = module.graph.find_nodes(op="placeholder")
         self._eager: set[Node] = set()
+        self._writes = set(module.graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default))
+        """Into the inputs. They are the graph's last ops, and are compiled either all or none."""
         self._frozen = {inputs[number]: weight for number, weight in (frozen or {}).items()}
         self.frozen_count = len(self._frozen)
         self._parts: list[CompiledPart] = []
@@ -85,7 +87,7 @@ class CompiledGraph:
 
     def _find_refused(self, error: Exception) -> list[Node]:
         nodes = [x for x in computing_nodes(self._module.graph) if x.target is not operator.getitem]
-        nodes = [x for x in nodes if x not in self._eager]
+        nodes = [x for x in nodes if x not in self._eager and x not in self._writes]
         verdicts: dict[Hashable, bool] = {}
         for suspects in ([x for x in nodes if operator_name(x.target) in str(error)], nodes):
             for node in suspects:
@@ -96,18 +98,20 @@ class CompiledGraph:
         return []
 
     def _fall_back(self, error: Exception) -> None:
-        if not self._options.fallback or not (refused := self._find_refused(error)):
+        refused = self._find_refused(error) if self._options.fallback else []
+        if not refused and self._writes <= self._eager:
             self._function = self._options.in_eager(self._module, error)
             return
         for node in refused:
             place = f" at {origin}" if (origin := origin_of(node)) else ""
             name = operator_name(node.target)
             self._options.warn(f"{name}{place} in eager PyTorch, since it cannot lower it", name)
-        self._eager.update(refused)
+        # A program cannot write to an input whose memory is interleaved with another's.
+        self._eager.update(refused or self._writes)
         self._function = self._split()
 
     def __call__(self, *inputs: Any) -> Any:
-        # The graph has its casts already. It changes no tensor, so it can start again.
+        # The graph has its casts already. Only its last part changes tensors, so it can start again.
         with torch._C._DisableAutocast():
             while True:
                 try:
