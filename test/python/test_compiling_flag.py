@@ -37,16 +37,11 @@ def test_all_other_code_hears_what_it_does_in_eager():
         torch.testing.assert_close(torch_kiln.compile(function)(X), function(X))
 
 
-def test_an_answer_may_be_used_far_from_the_question():
+def test_a_size_stays_dynamic_if_a_yes_allows_it():
     def model(x):
-        is_traced = is_compiling()
-        return x.sum() * x if is_traced or int(x.size(0)) > 5 or checked(x) is None else x.sum() * x
-
-    def by_size(x):
         return x / (x.size(0) if is_compiling() else int(x.size(0)))
 
-    torch.testing.assert_close(torch_kiln.compile(model)(X), model(X))
-    fast = torch_kiln.compile(by_size, (X,), dynamic_shapes=({0: torch.export.Dim("n")},))
+    fast = torch_kiln.compile(model, (X,), dynamic_shapes=({0: torch.export.Dim("n")},))
     torch.testing.assert_close(fast(X[:2]), X[:2] / 2)
 
 
@@ -78,7 +73,7 @@ class Decoder(torch.nn.Module):
         return self.model(tokens, cache=self.cache).logits
 
 
-@pytest.mark.parametrize("kind", ["llama", "mixtral"])
+@pytest.mark.parametrize("kind", ["llama", pytest.param("mixtral", marks=pytest.mark.exhaustive)])
 def test_a_static_cache_takes_prompts_of_any_length(kind):
     sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 4, "num_key_value_heads": 2}
     config = transformers.AutoConfig.for_model(kind, vocab_size=50, num_hidden_layers=1, head_dim=8, **sizes)

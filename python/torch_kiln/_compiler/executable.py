@@ -112,9 +112,9 @@ class CompilingExecutable(Executable):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         # Binding and flattening the arguments would take longer than a small model does.
         if not kwargs and all(type(x) is torch.Tensor and not x.is_nested for x in args):
-            key = [(x.dtype, x.shape, x.device, x.layout is torch.strided and x.stride()) for x in args]
+            kinds = [(x.dtype, x.shape, x.device, x.layout is torch.strided and x.stride()) for x in args]
             return self._call(
-                (_dtype_settings(), self._has_switches and switches(args), *key),
+                (_dtype_settings(), self._has_switches and switches(args), *kinds),
                 args,
                 lambda: Arguments.bind(self._signature, args, {}),
             )

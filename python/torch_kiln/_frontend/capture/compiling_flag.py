@@ -87,8 +87,9 @@ def answered() -> Iterator[None]:
 
 def suspect() -> Line | None:
     """The line to `blame` if what the model does now proves to be untraceable."""
-    answers = _answers.get()
-    return answers and answers.suspect(x.f_code for x, _ in traceback.walk_stack(sys._getframe(1)))
+    if (answers := _answers.get()) is None:
+        return None
+    return answers.suspect(x.f_code for x, _ in traceback.walk_stack(sys._getframe(1)))
 
 
 def blame(line: Line | None) -> None:

@@ -1,4 +1,4 @@
-"""The sizes that vary between calls with objects. A cache grows, and must not cost a compile for each length."""
+"""The sizes that vary between calls with objects, so that a cache need not be compiled for each length."""
 
 import contextlib
 import sys

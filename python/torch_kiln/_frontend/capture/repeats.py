@@ -55,7 +55,7 @@ def _is_repeatable(op: Any) -> bool:
     )
 
 
-def _layout(x: torch.Tensor) -> Hashable:
+def _layout(x: Any) -> Hashable:
     sizes = [n if type(n) is int else n.node._expr for n in (*x.shape, *x.stride(), x.storage_offset())]
     return x.dtype, x.requires_grad, x.is_conj(), x.is_neg(), *sizes
 
@@ -77,8 +77,8 @@ class _Repeats:
         self._results: dict[Hashable, _Result | None] = {}
         self._numbers: dict[Hashable, Any] = {}
 
-    def _operand(self, x: Any, kinds: list[Hashable], op: OpOverload) -> Any:
-        """Adds to `kinds`, and gives the node of a fake tensor. Sizes and weights get theirs in `_argument`."""
+    def _operand(self, x: Any, kinds: list[Any], op: OpOverload) -> Any:
+        """Adds to `kinds`, and gives a fake tensor's node. Sizes and weights get theirs in `_argument`."""
         if (kind := type(x)) is FakeTensor:
             tracked = self._tracer.tensor_tracker.get(x)
             is_known = tracked is None or tracked.constant is not None or x.constant is not None
@@ -136,7 +136,7 @@ class _Repeats:
         if type(result) is not FakeTensor or added != [node] or node.target is not op:
             return None
         reals = [x for x in pytree.tree_leaves(operands) if type(x) in PLAIN_TENSORS]
-        if list(map(id, reals)) != [id(getattr(self._tracer.root, x.target)) for x in weights]:
+        if list(map(id, reals)) != [id(getattr(self._tracer.root, str(x.target))) for x in weights]:
             return None
         remaining = iter(weights)
         if [*node.args, *node.kwargs.values()] != self._argument(operands, lambda _: next(remaining)):

@@ -13,6 +13,7 @@ import torch._dynamo.config as dynamo_config
 import torch.fx.experimental._config as shape_config
 from torch._dynamo.convert_frame import compile_lock
 from torch._higher_order_ops.scan import scan
+from torch.fx._lazy_graph_module import _use_lazy_graph_module
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
 
@@ -79,6 +80,8 @@ def tracing_settings() -> Iterator[None]:
         _THROUGH_DYNAMO,
         _sparing_other_threads(),
         _dropping_generated_source(),
+        # Most graphs are edited before they run, or never run.
+        _use_lazy_graph_module(True),
         contextlib.ExitStack() as restore,
     ):
         if _default_device_is_set():
