@@ -2,18 +2,18 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensorConverter
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true, sym_eq
 from torch.utils import _pytree as pytree
 
 from ..._runtime.arrays import as_real, dtype_name
-from ..._runtime.interface import Interface, Output
+from ..._runtime.interface import Interface, Output, Path
 from ..._support.stages import announce
 from ...errors import CaptureError, KilnError
 from ..decompositions import Table, decomposition_table
@@ -23,6 +23,7 @@ from ..decompositions.tracing.broadcasting import stretching
 from . import failures, kept_ops, origins
 from .arguments import Arguments
 from .assumptions import check_assumptions, check_branches
+from .compiling_flag import answering_as_needed
 from .dynamic_shapes import FakeInputs, formula
 from .effects import Effects
 from .encoders import Switches, following_encoders
@@ -33,6 +34,7 @@ from .holders import Slot
 from .model import Model
 from .quantised_weights import is_zero_point, unpack_int4
 from .randomness import RandomSource
+from .repeats import copy_repeats
 from .scans import rewrite_scans
 from .settings import forget_control_flow, tracing_settings
 from .sharing import find_sharing
@@ -41,6 +43,7 @@ from .training_mode import training_ops
 from .weights import Weight, lift_weights
 
 aten = torch.ops.aten
+_UPDATES = (aten.index_put.default, aten.index_copy.default, aten.slice_scatter.default)
 
 
 @dataclass(frozen=True)
@@ -51,7 +54,8 @@ class Request:
     """For an Executable, which gives random ops a seed, makes the model's stores, and follows its weights."""
     as_given: bool = False
     strided: bool = False
-    """These two are as for FakeInputs."""
+    varying: Mapping[Path, Collection[int]] | None = None
+    """These three are as for FakeInputs."""
     freezes: bool = True
     """Otherwise all weights are state."""
     carried: Sequence[Slot] = ()
@@ -99,6 +103,7 @@ def _trace(
 ) -> torch.fx.GraphModule:
     def with_origins(tensors: Sequence[torch.Tensor]) -> Any:
         origins.record_origins()
+        copy_repeats(mode)
         return function(*tensors)
 
     mode: Any = inputs[0].fake_mode  # type: ignore[attr-defined]
@@ -112,6 +117,20 @@ def _trace(
     return traced
 
 
+def _without_copy(value: Any) -> Any:
+    """`x.copy_(x.index_put(...))`, as AOTAutograd writes it, is an update that can be made in place."""
+    if (
+        value.target is not aten.copy.default
+        or getattr(source := value.args[1], "target", None) not in _UPDATES
+    ):
+        return value
+    old, new = source.meta["val"], value.meta["val"]
+    is_same = (old.dtype, old.dim()) == (new.dtype, new.dim()) and statically_known_true(
+        sym_eq(old.shape, new.shape)
+    )
+    return source if is_same else value
+
+
 def _return_mutations(graph: torch.fx.Graph) -> list[int]:
     """Replaces the copies into inputs that functionalization leaves with outputs; numbers those inputs."""
     output, inputs, mutated = graph.output_node(), graph.find_nodes(op="placeholder"), []
@@ -119,7 +138,7 @@ def _return_mutations(graph: torch.fx.Graph) -> list[int]:
     for write in list(graph.find_nodes(op="call_function", target=aten.copy_.default)):
         target, value = write.args[:2]
         mutated.append(inputs.index(target))
-        results.append(value)
+        results.append(_without_copy(value))
         write.replace_all_uses_with(value)
         graph.erase_node(write)
     output.args = (results,)
@@ -273,11 +292,14 @@ def _capture(model: Model, arguments: Arguments, fakes: FakeInputs, request: Req
     inspected = [x for x in fixed if quantises or x.tensor.dtype in (torch.int8, torch.uint8)]
     baked = [weight.tensor for weight in inlined + inspected] + tracer.reads.tensors()
     effects = Effects(
+        results=run.outcome.results,
         structures={slot: pytree.tree_structure(x) for slot, x in run.stand_ins.items()},
         stores=run.stores,
         stored_values=run.outcome.stored_values,
         first_stored=len(run.outcome.results.computed),
         refilled=run.outcome.refilled,
+        updates=run.outcome.updates,
+        objects=run.outcome.objects,
         counters=run.counters,
         settings=run.settings,
         aliases=sharing.aliases.renumbered(order),
@@ -310,16 +332,17 @@ def _tracing() -> Iterator[None]:
 def _attempt(model: Model, arguments: Arguments, dynamic_shapes: Any, request: Request) -> Captured:
     announce("tracing")
     with _tracing():
-        if dynamic_shapes is not None:
+        if dynamic_shapes is not None or request.varying:
             forget_control_flow()
-        fakes = FakeInputs(arguments, dynamic_shapes, as_given=request.as_given, strided=request.strided)
+        inputs = functools.partial(FakeInputs, arguments, dynamic_shapes, varying=request.varying)
+        fakes = inputs(as_given=request.as_given, strided=request.strided)
         try:
             return _capture(model, arguments, fakes, request)
         except RuntimeError:
             # The model may need a size of 1 to stay 1, to broadcast it.
             if request.as_given or not fakes.has_enlarged_example:
                 raise
-        return _capture(model, arguments, FakeInputs(arguments, dynamic_shapes, enlarge=False), request)
+        return _capture(model, arguments, inputs(enlarge=False), request)
 
 
 def capture(
@@ -336,15 +359,18 @@ def capture(
         return _attempt(model, arguments, dynamic_shapes, request or Request())
 
     arguments.key()
-    return following_encoders(stretching_if_possible, arguments.leaves)
+    return following_encoders(lambda: answering_as_needed(stretching_if_possible), arguments.leaves)
 
 
 def trace_as_written(model: Model, arguments: Arguments, dynamic_shapes: Any) -> torch.fx.GraphModule:
     """The ops that eager runs for these arguments, as a function of their tensors."""
-    with _tracing():
-        fakes = FakeInputs(arguments, dynamic_shapes, as_given=True)
-        tracer = ModelTracer(model, arguments, fakes, functools.partial(_trace, table=FIRST_TRACE))
-        run = tracer.run(_with_seed(fakes))
-    traced = run.traced
+
+    def trace() -> torch.fx.GraphModule:
+        with _tracing():
+            fakes = FakeInputs(arguments, dynamic_shapes, as_given=True)
+            tracer = ModelTracer(model, arguments, fakes, functools.partial(_trace, table=FIRST_TRACE))
+            return tracer.run(_with_seed(fakes)).traced
+
+    traced = answering_as_needed(trace)
     traced.graph.erase_node(traced.graph.find_nodes(op="placeholder")[-1])
     return traced

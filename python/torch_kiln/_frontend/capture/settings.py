@@ -1,6 +1,7 @@
 """PyTorch's global switches, as tracing needs them."""
 
 import contextlib
+import gc
 import linecache
 import logging
 import types
@@ -12,6 +13,7 @@ import torch._dynamo.config as dynamo_config
 import torch.fx.experimental._config as shape_config
 from torch._dynamo.convert_frame import compile_lock
 from torch._higher_order_ops.scan import scan
+from torch.fx._lazy_graph_module import _use_lazy_graph_module
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
 
@@ -78,6 +80,8 @@ def tracing_settings() -> Iterator[None]:
         _THROUGH_DYNAMO,
         _sparing_other_threads(),
         _dropping_generated_source(),
+        # Most graphs are edited before they run, or never run.
+        _use_lazy_graph_module(True),
         contextlib.ExitStack() as restore,
     ):
         if _default_device_is_set():
@@ -87,6 +91,9 @@ def tracing_settings() -> Iterator[None]:
         restore.callback(torch.clear_autocast_cache)
         torch.clear_autocast_cache()
         torch.set_autocast_cache_enabled(False)
+        # A trace makes many objects that stay. Collections would also run finalisers within the model.
+        restore.callback(gc.enable if gc.isenabled() else gc.disable)
+        gc.disable()
         # It logs a traceback for each error that it also raises.
         log = logging.getLogger("torch._subclasses.fake_tensor")
         restore.callback(setattr, log, "disabled", log.disabled)
