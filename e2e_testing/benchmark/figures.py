@@ -11,10 +11,8 @@ from typing import Any
 
 import numpy as np
 import torch
-import transformers
 
 import torch_kiln
-from examples.generate_text import Decoder, load_model
 
 from ..models.workloads import WORKLOADS
 from . import machine
@@ -22,7 +20,6 @@ from .races import Row, Settings
 from .timing import median_seconds, timed
 
 _MATMULS = [(512, 1024, 1024), (128, 768, 3072), (1024, 4096, 1024)]
-_TOKENS_PER_TURN = 8
 _PEAK_MEMORY = """
 import re, sys, numpy, torch_kiln
 def peak():
@@ -50,27 +47,6 @@ def matmuls(settings: Settings) -> Iterator[Row]:
         seconds = median_seconds({"ours": functools.partial(compiled, x), "peak": peak}, 2 * settings.turns)
         share = 2 * rows * depth * columns / seconds["ours"] / (operations / seconds["peak"])
         yield figure(f"Matmul of {rows} x {depth} x {columns}", 100 * share, "% of the FMA peak")
-
-
-def decoding(settings: Settings) -> Iterator[Row]:
-    """Each engine feeds on its own tokens."""
-    model, turns = load_model(), settings.turns
-    tokens = {name: [torch.tensor([[100]])] for name in ("ours", "eager")}
-    step = torch_kiln.compile(Decoder(model, (_TOKENS_PER_TURN + 1) * turns), (tokens["ours"][0],))
-    cache = transformers.DynamicCache(config=model.config)
-    reads, size = machine.memory_reads()
-    calls = {
-        "ours": lambda: tokens["ours"].append(step(tokens["ours"][-1])),
-        "eager": lambda: tokens["eager"].append(model(tokens["eager"][-1], cache=cache).logits.argmax(-1)),
-        "memory": reads,
-    }
-    seconds = median_seconds(calls, turns, _TOKENS_PER_TURN)
-    if tokens["ours"] != tokens["eager"]:
-        raise SystemExit("the compiled model generates other tokens than eager")
-    yield figure("SmolLM2-135M", 1 / seconds["ours"], "tokens a second")
-    yield figure("SmolLM2-135M", seconds["eager"] / seconds["ours"], "times eager's")
-    share = _bytes_of(model) / seconds["ours"] / (size / seconds["memory"])
-    yield figure("SmolLM2-135M", 100 * share, "% of the memory bandwidth")
 
 
 def overhead(settings: Settings) -> Iterator[Row]:

@@ -1,22 +1,18 @@
-"""Models in fewer bits than float32: their speed, their size, and the accuracy that they lose."""
+"""Models in fewer bits than float32: their speed, and the accuracy that they lose."""
 
 import copy
 import functools
-import pydoc_data.topics
-import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
 
 import torch_kiln
-from examples import generate_text
 
-from ..harness.matching import relative_error
 from ..harness.outcome import quietly
-from ..models.quantised import pt2e, weight_only
+from ..models.language import prose
+from ..models.quantised import pt2e
 from ..models.workloads import WORKLOADS
 from .engines import ENGINES, OURS, Subject
 from .races import Row, Settings, loaded
@@ -24,19 +20,12 @@ from .timing import median_seconds
 
 _CALIBRATION, _TRIALS = 8, 32
 _INT8_ROWS = [("resnet50", "static"), ("minilm", "static"), ("minilm", "dynamic")]
-_TOKENS, _TOKENS_PER_TURN = 256, 15
-
-
-def _prose(tokenizer: str, count: int) -> torch.Tensor:
-    """The first tokens of Python's reference on its data model."""
-    text = " ".join(pydoc_data.topics.topics["specialnames"].split())
-    return torch.tensor(transformers.AutoTokenizer.from_pretrained(tokenizer).encode(text)[:count])
 
 
 def _samples(model: Any, count: int) -> list[torch.Tensor]:
     """Crops of matplotlib's sample photograph, or passages of 128 tokens."""
     if model.inner.main_input_name == "input_ids":
-        return list(_prose(model.inner.name_or_path, 128 * count).view(count, 1, 128))
+        return list(prose(model.inner.name_or_path, 128 * count).view(count, 1, 128))
     from matplotlib import cbook, image
 
     photograph = torch.tensor(image.imread(cbook.get_sample_data("grace_hopper.jpg"))).permute(2, 0, 1)
@@ -117,39 +106,3 @@ def half(settings: Settings) -> Iterator[Row]:
         seconds = median_seconds(calls, settings.turns)
         speeds = {f"Speed, {dtype}": seconds["float32"] / seconds[dtype] for dtype in list(calls)[1:]}
         yield {"Model": name, **{dtype: time * 1e3 for dtype, time in seconds.items()}, **speeds}
-
-
-class _Logits(generate_text.Decoder):
-    def forward(self, tokens: torch.Tensor) -> torch.Tensor:
-        return self.model(tokens, cache=self.cache).logits
-
-
-def weights_only(settings: Settings) -> Iterator[Row]:
-    """Each model reads the same text token by token, which gives its time and its perplexity."""
-    text = _prose(generate_text.NAME, _TOKENS + 1)[None]
-    steps, sizes, expected = {}, {}, {}
-    for name, bits in {"float32": None, "int8": 8, "int4": 4}.items():
-        model = weight_only(generate_text.load_model(), bits) if bits else generate_text.load_model()
-        steps[name] = torch_kiln.compile(_Logits(model, _TOKENS), (text[:, :1],))
-        expected[name] = model(text[:, :-1]).logits[0]
-        with tempfile.TemporaryDirectory(prefix="kiln-benchmark-") as folder:
-            steps[name].save(path := Path(folder, "model.kiln"))
-            sizes[name] = path.stat().st_size
-    logits: dict[str, list[torch.Tensor]] = {name: [] for name in steps}
-
-    def advance(name: str) -> None:
-        logits[name].append(steps[name](text[:, len(logits[name]), None])[0])
-
-    calls = {name: functools.partial(advance, name) for name in steps}
-    seconds = median_seconds(calls, _TOKENS // (_TOKENS_PER_TURN + 1), _TOKENS_PER_TURN)
-    for name, actual in ((name, torch.cat(rows)) for name, rows in logits.items()):
-        if not (error := relative_error(actual, expected[name])) < 1e-4:
-            raise SystemExit(f"the compiled {name} model is wrong, by {error:.1e} of the largest logit")
-        yield {
-            "Weights": name,
-            "Tokens a second": 1 / seconds[name],
-            "Speed": seconds["float32"] / seconds[name],
-            "File (MB)": sizes[name] / 1e6,
-            "Of float32": f"{sizes[name] / sizes['float32']:.0%}",
-            "Perplexity": float(torch.nn.functional.cross_entropy(actual, text[0, 1:]).exp()),
-        }

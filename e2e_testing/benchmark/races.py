@@ -5,6 +5,7 @@ import functools
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -25,6 +26,9 @@ class Settings:
     models: Sequence[str]
     peers: Sequence[str]
     turns: int
+    language_models: Sequence[str]
+    weights: Sequence[str]
+    llama_cache: Path
 
 
 def _started(subject: Subject, peers: Sequence[str]) -> tuple[dict[str, Call], dict[str, float]]:

@@ -21,7 +21,25 @@ def _number(value: float | None) -> str:
     return "fails" if value is None else f"{value:.0f}" if value >= 100 else f"{value:.3g}"
 
 
+def _against_llama_cpp(race: Row) -> str:
+    ours, theirs = race["ours"], race["theirs"]
+    flash = " FA" if race["flash_attention"] == "on" else ""
+    return f"{_number(ours)} / {_number(theirs)}{flash} = {ours / theirs:.2f}"
+
+
+def _generation(rows: Sequence[Row]) -> str:
+    speeds, figures = [], []
+    for row in rows:
+        names = {"Model": row["model"], "Weights": row["weights"]}
+        speeds.append(names | {job: _against_llama_cpp(race) for job, race in row["races"].items()})
+        figures.append(names | row["figures"])
+    legend = "Tokens a second, torch-kiln's over llama.cpp's. FA: it is faster with flash attention."
+    return f"{legend}\n\n{markdown(speeds)}\n\n{markdown(figures)}"
+
+
 def markdown(rows: Sequence[Row]) -> str:
+    if "races" in rows[0]:
+        return _generation(rows)
     if "figure" in rows[0]:
         return "".join(f"- {x['figure']}: {_number(x['value'])} {x['unit']}\n" for x in rows)
     if "errors" not in rows[0]:

@@ -52,3 +52,37 @@ def weight_only(model: torch.nn.Module, bits: int, group: int = 32) -> torch.nn.
     ao.quantize_(model, linear)
     ao.quantize_(model, by_row, lambda layer, _: isinstance(layer, torch.nn.Embedding))
     return model
+
+
+def recommended(model: Any, bits: int) -> Any:
+    """A Hugging Face language model in place, by the best scheme of 8 or 4 bits that runs on integers."""
+    by_row = ao.Int8DynamicActivationIntxWeightConfig(torch.int8, ao.PerAxis(0))
+    by_group = ao.Int8DynamicActivationIntxWeightConfig(
+        torch.int4, ao.PerGroup(32), ao.MappingType.ASYMMETRIC, weight_scale_dtype=torch.float16
+    )
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    tied = embedding.weight is head.weight
+    ao.quantize_(head, by_row)
+    ao.quantize_(
+        model,
+        by_row if bits == 8 else by_group,
+        lambda layer, _: isinstance(layer, torch.nn.Linear) and layer is not head,
+    )
+    if tied:
+        # quantize_ gives each layer a weight of its own.
+        embedding.weight = head.weight
+    else:
+        ao.quantize_(embedding, ao.IntxWeightOnlyConfig(torch.int8, ao.PerAxis(0)), lambda *_: True)
+    return model
+
+
+def stored_bytes(model: torch.nn.Module) -> int:
+    """Of the parameters, with int4 packed two to a byte and without zero points that are all 0."""
+
+    def size(weight: Any) -> int:
+        if not isinstance(weight, ao.IntxUnpackedToInt8Tensor):
+            return weight.nbytes
+        integers = weight.qdata.numel() + (weight.zero_point.numel() if weight.zero_point.any() else 0)
+        return integers // (2 if weight.target_dtype == torch.int4 else 1) + weight.scale.nbytes
+
+    return sum(map(size, model.parameters()))
