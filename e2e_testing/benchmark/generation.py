@@ -93,15 +93,17 @@ def _checked_perplexity(lm: Any, model: Any, exact: bool) -> float:
     ours = _greedy(lm, prompt, _NEW, output_logits=True, return_dict_in_generate=True)
     read = ours.sequences[:, :-1]
     logits = model(read, use_cache=False).logits[0]
-    expected, allowed = logits[-_NEW:], 1e-4
+    actual, expected = torch.cat(ours.logits), logits[-_NEW:]
+    error, allowed = relative_error(actual, expected), 1e-4
     if not exact:
         # A rounding error moves an int8 activation to the next level, so eager itself is only this steady.
         embedded = model.get_input_embeddings()(read)
         shaken = embedded * (1 + 1e-5 * torch.randn_like(embedded))
         again = model(inputs_embeds=shaken, use_cache=False, logits_to_keep=_NEW).logits[0]
-        allowed += 3 * relative_error(again, expected)
-    if not (error := relative_error(torch.cat(ours.logits), expected)) < allowed:
-        raise SystemExit(f"the logits are wrong, by {error:.1e} of the largest; {allowed:.1e} is allowed")
+        error, unsteadiness = (float((x - expected).norm() / expected.norm()) for x in (actual, again))
+        allowed += 2 * unsteadiness
+    if not error < allowed:
+        raise SystemExit(f"the logits differ from eager's by {error:.1e}, and {allowed:.1e} is allowed")
     return float(torch.nn.functional.cross_entropy(logits[: _CHECKED_PROMPT - 1], prompt[0, 1:]).exp())
 
 
