@@ -39,7 +39,7 @@ def _input_flags(interface: Interface, code: Code, state_files: list[Path]) -> l
     given, convention = [*(f"@{file}" for file in files), "i64=0"], code.convention
     values = [given[number] for number in convention.inputs]
     for number in convention.outputs:
-        if (shape := shapes[number]) is not None:
+        if (shape := shapes[number]) is not None and number not in code.overwriting:
             shape += [2] * arrays.is_complex(interface.outputs[number].dtype)
             values.append("&" + "x".join([*map(str, shape), convention.output_types[number][0]]))
     return [f"--input={value}" for value in values + ["&i32"] * bool(convention.checks)]

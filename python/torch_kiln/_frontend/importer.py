@@ -25,7 +25,11 @@ from .capture.quantised_weights import lowest_nibble
 
 WEIGHT_ATTRIBUTE = "kiln.weight"
 _UPDATED_ATTRIBUTE = "kiln.updated_by"
+_UNRESTORED_ATTRIBUTE = "kiln.unrestored"
 _NIBBLES_ATTRIBUTE = "kiln.nibbles"
+_PARTIAL_WRITES = [
+    getattr(torch.ops.aten, name).default for name in ("index_put", "slice_scatter", "select_scatter")
+]
 
 # Python's operators on symbolic numbers, which have an overload for int and one for float.
 _ARITHMETIC: dict[Any, str] = {
@@ -266,7 +270,13 @@ class _Importer(GraphNodeImporter):
         return loop.results
 
 
-def _marks(captured: Captured, count: int, overwrites: bool) -> list[dict[str, ir.Attribute]]:
+def _writes_part(node: Any) -> bool:
+    while node.target is torch.ops.aten.copy.default:
+        node = node.args[1]
+    return node.target in _PARTIAL_WRITES
+
+
+def _marks(captured: Captured, count: int, overwrites: bool, restores: bool) -> list[dict[str, ir.Attribute]]:
     """For each of the function's arguments."""
     interface = captured.interface
     marks: list[dict[str, ir.Attribute]] = [{} for _ in range(count - len(captured.weights))]
@@ -275,9 +285,11 @@ def _marks(captured: Captured, count: int, overwrites: bool) -> list[dict[str, i
     for mark, weight in zip(marks[count - len(captured.weights) :], captured.weights, strict=True):
         if (lowest := lowest_nibble(weight.tensor)) is not None:
             mark[_NIBBLES_ATTRIBUTE] = ir.IntegerAttr.get(word, lowest)
-    if overwrites:
-        for result, argument in interface.written:
+    results: Any = captured.graph.graph.output_node().args[0]
+    for result, argument in interface.written:
+        if overwrites or _writes_part(results[result]):
             marks[argument][_UPDATED_ATTRIBUTE] = ir.IntegerAttr.get(word, result)
+            marks[argument] |= {} if restores else {_UNRESTORED_ATTRIBUTE: ir.UnitAttr.get()}
     return marks
 
 
@@ -289,11 +301,12 @@ class Imported:
     fingerprint: bytes
 
 
-def import_graph(captured: Captured, overwrites: bool = False) -> Imported:
+def import_graph(captured: Captured, overwrites: bool = False, restores: bool = True) -> Imported:
     """A module in generic form. Weights are the function's last arguments, marked with their names.
 
     It has only real tensors: a complex argument or result has a last size of 2.
-    With `overwrites`, the code may put the new value of a changed input in its place.
+    The code may write in place to an input of which the model changes a part, or with `overwrites` to any.
+    Without `restores`, a call that fails may leave those parts changed.
     """
     announce("importing")
     graph = captured.graph.graph
@@ -313,7 +326,7 @@ def import_graph(captured: Captured, overwrites: bool = False) -> Imported:
         function.function_type = ir.TypeAttr.get(
             ir.FunctionType.get(inputs, [value.type for value in results])
         )
-        if any(marks := _marks(captured, len(inputs), overwrites)):
+        if any(marks := _marks(captured, len(inputs), overwrites, restores)):
             function.arg_attrs = list(map(ir.DictAttr.get, marks))
         module = importer.module.operation
         text = printed(module)
