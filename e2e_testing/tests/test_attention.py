@@ -58,16 +58,17 @@ def test_dynamic_sizes():
 
     sizes = {0: torch.export.Dim("batch"), 2: torch.export.Dim("length")}
     compiled = torch_kiln.compile(model, (torch.randn(2, 3, 9, 36),), dynamic_shapes=(sizes,))
-    assert b"@attention_" in _kernels(compiled)
+    assert b"@attention_" in _kernels(compiled) and b"@flash_attention_" in _kernels(compiled)
     for length in [*range(2, 27), 49, 95, 130]:
         x = torch.randn(2 + length % 2, 3, length, 36)
         assert_matches(compiled(x), model(x))
 
 
 @pytest.mark.parametrize("sizes", [None, {2: torch.export.Dim("length")}], ids=["fixed", "dynamic"])
-def test_scores_are_never_whole_in_memory(sizes):
+def test_scores_of_spelled_out_attention_are_never_whole_in_memory(sizes):
     def model(x):
-        return F.scaled_dot_product_attention(*x.chunk(3, -1))
+        q, k, v = x.chunk(3, -1)
+        return (q @ k.mT / 3).softmax(-1) @ v
 
     x = torch.randn(1, 2, 3001, 24)
     compiled = torch_kiln.compile(model, (x,), dynamic_shapes=(sizes,))
