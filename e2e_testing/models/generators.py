@@ -44,6 +44,7 @@ _CONFIGS: dict[str, dict[str, Any]] = {
     "opt": _LLAMA | {"ffn_dim": 64, "word_embed_proj_dim": 32, "init_std": 0.3},
     "gpt_neo": {"hidden_size": 32, "num_layers": 2, "num_heads": 4, "window_size": 8}
     | {"attention_types": [[["global", "local"], 1]]},
+    "moshi": _GROUPED | {"ffn_dim": 64, "sliding_window": 5},
     "mamba": {"hidden_size": 32, "num_hidden_layers": 1},
     "lfm2": _GROUPED | {"layer_types": ["conv", "full_attention"]},
     "t5": {"d_model": 32, "d_kv": 8, "d_ff": 64, "num_layers": 2, "num_decoder_layers": 2, "num_heads": 4}

@@ -1,5 +1,6 @@
 """Runs every example of the README and the manual, with small stand-ins for the names that they assume."""
 
+import contextlib
 import copy
 import functools
 import os
@@ -8,6 +9,7 @@ import shlex
 import subprocess
 import sysconfig
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -17,6 +19,7 @@ import torch_mlir
 from torch import nn
 
 import torch_kiln
+from e2e_testing.models import generators
 from e2e_testing.models.quantised import pt2e
 from torch_kiln._compiler.backend.targets import toolchain_for
 from torch_kiln._frontend.decompositions import registry
@@ -63,7 +66,13 @@ def run_python(text):
     }
     names |= {"model": pt2e(model, "xnnpack", [x]) if "quantize_per_tensor" in text else model}
     names |= {"x": x, "mask": x > 0, "resnet50": model, "image": x, "batches": [(x, torch.tensor([0, 3]))]}
-    exec(text, names)
+    with contextlib.ExitStack() as stack:
+        if "from_pretrained" in text:
+            tokenizer = generators.word_tokenizer("{{ messages[0].content }}")
+            stand_ins = {"AutoModelForCausalLM": generators.model_named("llama"), "AutoTokenizer": tokenizer}
+            for name, x in stand_ins.items():
+                stack.enter_context(mock.patch(f"transformers.{name}.from_pretrained", return_value=x))
+        exec(text, names)
 
 
 def run_commands(text):
@@ -75,6 +84,8 @@ def run_commands(text):
     torch_kiln.compile(model, (x,)).save("model.kiln")
     for name in ("in.mlir", "test.mlir"):
         Path(name).write_text(str(torch_kiln.lower(model, (x,))))
+    if "lm.kiln" in text:
+        generators.generator("llama")[1].save("lm.kiln", tokenizer=generators.word_tokenizer())
     path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])
     subprocess.run(["bash", "-ec", text], check=True, env=os.environ | {"PATH": path}, stdout=subprocess.PIPE)
 

@@ -181,7 +181,7 @@ def test_making_another_model_traces_nothing(traces):
 def test_programs_share_their_weights():
     _, lm = generator("llama")
     codes = [x._programs_to_save()[0].code for x, _ in lm._generator.usual_calls()]
-    held = {id(x): x.nbytes for code in codes for x in code.parameters.values()}
+    held = {x.ctypes.data: x.nbytes for code in codes for x in code.parameters.values()}
     assert len(codes) == 2
     assert sum(held.values()) < 1.1 * max(sum(x.nbytes for x in code.parameters.values()) for code in codes)
 
@@ -211,6 +211,7 @@ def test_a_failed_call_leaves_the_cache_usable():
         ({"output_attentions": True, "return_dict_in_generate": True}, "output_attentions"),
         ({"output_hidden_states": True, "return_dict_in_generate": True}, "output_hidden_states"),
         ({"cache_implementation": "quantized"}, "quantized"),
+        ({"cache_implementation": "paged"}, "continuous batching"),
         ({"cache": transformers.DynamicCache()}, "not a DynamicCache"),
     ],
 )
@@ -221,7 +222,12 @@ def test_unsupported_options_are_refused(options, message):
 
 @pytest.mark.parametrize(
     ("name", "message"),
-    [("mamba", "holds keys and values"), ("lfm2", "holds keys and values"), ("gpt_neo", "of fixed size")],
+    [
+        ("mamba", "holds keys and values"),
+        ("lfm2", "holds keys and values"),
+        ("gpt_neo", "of fixed size"),
+        ("moshi", "lacks the sliding window"),
+    ],
 )
 def test_unsuitable_models_are_refused(name, message):
     with pytest.raises(torch_kiln.CaptureError, match=message):
@@ -229,10 +235,21 @@ def test_unsuitable_models_are_refused(name, message):
 
 
 def test_bad_arguments():
+    with pytest.raises(torch_kiln.ArgumentError, match="cannot be pickled or copied"):
+        copy.deepcopy(generator("llama")[1])
     with pytest.raises(torch_kiln.ArgumentError, match="not a LlamaModel"):
         torch_kiln.compile_generator(model_named("llama").model)
     with pytest.raises(torch_kiln.ArgumentError, match="max_length must be"):
         torch_kiln.compile_generator(model_named("llama"), max_length=0)
+
+
+@pytest.mark.exhaustive
+def test_a_change_of_dtype_is_followed():
+    model = model_named("gpt2")
+    lm = torch_kiln.compile_generator(model, MAX_LENGTH)
+    model.double()
+    actual, _ = assert_generates_alike(model, lm, input_ids=tokens(1, 6))
+    assert actual.cache.layers[0].keys.dtype == torch.float64
 
 
 @pytest.mark.exhaustive

@@ -75,9 +75,12 @@ def empty(shape: Sequence[int], dtype: str, place: Place = None) -> Array:
     """Contiguous and aligned."""
     if place is not None:
         return _torch().empty(shape, dtype=getattr(_torch(), dtype), device=place)
-    element = numpy_dtype(dtype)
-    raw = np.empty(math.prod(shape) * element.itemsize + ALIGNMENT, np.uint8)
-    return np.ndarray(shape, element, raw, -raw.ctypes.data % ALIGNMENT)
+    size = math.prod(shape) * numpy_dtype(dtype).itemsize
+    return aligned_view(np.empty(size + ALIGNMENT, np.uint8), shape, dtype)
+
+
+def aligned_view(memory: np.ndarray, shape: Sequence[int], dtype: str) -> np.ndarray:
+    return np.ndarray(shape, numpy_dtype(dtype), memory, -memory.ctypes.data % ALIGNMENT)
 
 
 def zeros(shape: Sequence[int], dtype: str, place: Place = None) -> Array:

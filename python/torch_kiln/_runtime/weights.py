@@ -1,8 +1,9 @@
 """From a model's weights to the parameters of its code, by running @prepare on the host."""
 
 import weakref
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -14,16 +15,19 @@ from .code import Code, converted
 PREPARED_AT_ONCE = 256
 
 
-_IN_USE = weakref.WeakValueDictionary[Hashable, np.ndarray]()
-"""The parameters of all programs, by content. Nothing writes to them."""
+_IN_USE = weakref.WeakValueDictionary[bytes, Any]()
+"""By checksum, the memory of all programs' parameters. Nothing writes to it."""
 
 
 def _shared(array: Array, is_ours: bool = True) -> np.ndarray:
-    """An equal array that another program has, or else this one. One that is not ours is copied."""
-    key = arrays.dtype_name(array), tuple(array.shape), arrays.checksum(array)
-    if (found := _IN_USE.get(key)) is None:
-        found = _IN_USE[key] = array if is_ours else arrays.copied(array)
-    return found
+    """It uses the memory of another parameter with the same bytes, if there is one.
+
+    An array that is ours is from `arrays.empty`. Any other is copied.
+    """
+    key = arrays.checksum(array)
+    if (memory := _IN_USE.get(key)) is None:
+        memory = _IN_USE[key] = (array if is_ours else arrays.copied(array)).base
+    return arrays.aligned_view(memory, array.shape, arrays.dtype_name(array))
 
 
 def run_prepare(

@@ -1,7 +1,7 @@
 """Turns calls of a model's decoder and encoder into calls of compiled programs."""
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Hashable, Iterator
+from typing import Any, NoReturn
 
 import torch
 from transformers.cache_utils import Cache, EncoderDecoderCache
@@ -23,7 +23,7 @@ class Generator:
     def __init__(self, model: Any, max_length: int, options: Options) -> None:
         self.model, self.max_length = model, max_length
         self._programs = Programs(model, max_length, options)
-        self._layouts: tuple[Layout, Layout | None] | None = None
+        self._layouts: dict[Hashable, tuple[Layout, Layout | None]] = {}
         on_gpu = options.toolchain.target.backend == "cuda" and torch.cuda.is_available()
         self._device = (
             model.device if model.device.type == "cuda" else torch.device("cuda" if on_gpu else "cpu")
@@ -32,14 +32,18 @@ class Generator:
         self._first_source_length: int | None = None
         self.reads_text = model.main_input_name == "input_ids"
 
+    def __reduce__(self) -> NoReturn:
+        raise ArgumentError("a compiled generator cannot be pickled or copied; compile a copy of its model")
+
     def layouts(self, encoded: torch.Tensor | None = None) -> tuple[Layout, Layout | None]:
         """For a model with an encoder, the first call needs an output of that."""
-        if self._layouts is None:
+        key = self.model.dtype, torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
+        if key not in self._layouts:
             encoded = None if encoded is None else encoded.to(self.model.device)
             layouts = find_layouts(self.model, encoded)
             require_fixed_capacity(self.model, self.max_length, *layouts, encoded)
-            self._layouts = layouts
-        return self._layouts
+            self._layouts.setdefault(key, layouts)
+        return self._layouts[key]
 
     def new_cache(self) -> Cache:
         cache = FixedCache(self.max_length)
@@ -59,7 +63,7 @@ class Generator:
         if not cache.tensors:
             cache.layout, cache.tensors = layout, layout.zeros(batch, self.max_length, self._device)
         elif cache.layout is not layout:
-            raise ArgumentError("the cache is from another generator")
+            raise ArgumentError("the cache is from another generator, or from before a change of dtype")
         elif cache.batch_size != batch:
             raise ArgumentError(
                 f"the cache holds a batch of {cache.batch_size}, but the input one of {batch}"

@@ -17,7 +17,7 @@ class Layer:
     pair: int
     """Its keys are in tensor `2 * pair`, and its values in the next."""
     index: int
-    is_sliding: bool
+    window: int | None
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,8 +57,8 @@ def not_keys_and_values(kept: str) -> CaptureError:
 
 def layout_of(cache: Any, length: int) -> Layout:
     """From the cache that the model has made for one sequence of `length` tokens."""
-    if not isinstance(cache, Cache):
-        raise not_keys_and_values("returns no cache")
+    if not hasattr(cache, "layers"):
+        raise not_keys_and_values(f"returns {type(cache).__name__} as its cache")
     layers: list[Layer | None] = []
     counts: dict[tuple[tuple[int, int, str], ...], int] = {}
     stored: Sequence[Any] = cache.layers
@@ -74,7 +74,7 @@ def layout_of(cache: Any, length: int) -> Layout:
         kind = tuple((x.shape[1], x.shape[3], arrays.dtype_name(x)) for x in (layer.keys, layer.values))
         index = counts.setdefault(kind, 0)
         counts[kind] += 1
-        layers.append(Layer(list(counts).index(kind), index, layer.is_sliding))
+        layers.append(Layer(list(counts).index(kind), index, getattr(layer, "sliding_window", None)))
     if not counts:
         raise not_keys_and_values("leaves it empty")
     tensors = [

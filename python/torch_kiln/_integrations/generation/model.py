@@ -29,7 +29,7 @@ def _named(original: torch.nn.Module, args: Sequence[Any], kwargs: dict[str, Any
 
 def _refuse(others: Mapping[str, Any]) -> None:
     for name, value in others.items():
-        if value is not None and value is not False:
+        if value is not None and value is not False and not (isinstance(value, dict) and not value):
             raise ArgumentError(
                 f"a compiled generator does not support '{name}'; use the model itself for it"
             )
@@ -128,6 +128,9 @@ class _CompiledModel:
         # A batch has enough work on its logits for several threads.
         with torch_on_one_thread() if len(input_ids) == 1 else contextlib.nullcontext():
             return super()._sample(input_ids, *args, **kwargs)  # type: ignore[misc]
+
+    def init_continuous_batching(self, *args: Any, **kwargs: Any) -> None:
+        _refuse({"continuous batching": True})
 
     @property
     def device(self) -> torch.device:

@@ -2,8 +2,7 @@
 
 import contextlib
 import dataclasses
-import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -36,6 +35,15 @@ def _dim(name: str, is_dynamic: bool, least: int = 2, most: int | None = None) -
     return Dim(name, min=least, max=most) if is_dynamic else None
 
 
+def _kept(make: Callable[..., CompilingExecutable]) -> Callable[..., CompilingExecutable]:
+    """Unlike `functools.cache`, it lets the weights go as soon as their owner does."""
+
+    def kept(self: "Programs", *key: Hashable) -> CompilingExecutable:
+        return self.made.get((make, key)) or self.made.setdefault((make, key), make(self, *key))
+
+    return kept
+
+
 class Programs:
     """They are made on demand, and compile at their first call."""
 
@@ -43,16 +51,15 @@ class Programs:
         self._model, self._max_length = model, max_length
         # Making a model of any other class adds to this table, which serves only outputs that we refuse.
         self._options = dataclasses.replace(options, unwatched=(_CAN_RECORD_REGISTRY,))
-        self.step = functools.cache(self._step)
-        self.encoder = functools.cache(self._encoder)
-        self.cross = functools.cache(self._cross)
+        self.made: dict[Hashable, CompilingExecutable] = {}
 
     def _executable(self, module: torch.nn.Module, sizes: Sequence[dict[int, Any]]) -> CompilingExecutable:
         is_static = not any(dim for axes in sizes for dim in axes.values())
         options = dataclasses.replace(self._options, dynamic_shapes=None if is_static else tuple(sizes))
         return CompilingExecutable(Model(module), options, None)
 
-    def _step(self, kind: Kind, layout: Layout, cross_layout: Layout | None) -> CompilingExecutable:
+    @_kept
+    def step(self, kind: Kind, layout: Layout, cross_layout: Layout | None) -> CompilingExecutable:
         batch = _dim("batch", kind.is_batch)
         tokens = _dim("tokens", kind.is_prompt and self._max_length > 2, most=self._max_length)
         sizes = [{0: batch, 1: tokens}, {0: batch}, {0: batch, 1: tokens}, {}]
@@ -69,12 +76,14 @@ class Programs:
             cache += [{1: batch, 3: source}] * len(cross_layout.tensors)
         return self._executable(step, sizes + cache)
 
-    def _encoder(self, input_name: str, is_batch: bool, *ranks: int) -> CompilingExecutable:
+    @_kept
+    def encoder(self, input_name: str, is_batch: bool, *ranks: int) -> CompilingExecutable:
         """`ranks` are those of the source and of any mask. The model decides which sizes must be static."""
         sizes = [{0: _dim("batch", is_batch)} | dict.fromkeys(range(1, rank), Dim.AUTO) for rank in ranks]
         return self._executable(Encoding(self._model.get_encoder(), input_name), sizes)
 
-    def _cross(self, layout: Layout, is_batch: bool, has_dynamic_source: bool) -> CompilingExecutable:
+    @_kept
+    def cross(self, layout: Layout, is_batch: bool, has_dynamic_source: bool) -> CompilingExecutable:
         sizes = [{0: _dim("batch", is_batch), 1: _dim("source", has_dynamic_source, least=1)}]
         return self._executable(CrossKeysAndValues(self._model, layout), sizes)
 

@@ -3,6 +3,7 @@
 import functools
 import inspect
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -32,7 +33,7 @@ class _TracedLayer(CacheLayerMixin):
     def __init__(self, tensors: Sequence[torch.Tensor], place: Layer, length: Any, rows: Any) -> None:
         self._pair, self._index = tensors[2 * place.pair : 2 * place.pair + 2], place.index
         self._length, self._rows = length, rows
-        self.is_sliding, self.is_initialized = place.is_sliding, True
+        self.is_sliding, self.is_initialized = place.window is not None, True
 
     @property
     def keys(self) -> torch.Tensor:  # type: ignore[override]
@@ -79,8 +80,16 @@ def run_decoder(model: Any, tokens: torch.Tensor, mask: Any, positions: Any, **o
     return model.forward(**named, **others, use_cache=True, return_dict=True)
 
 
+@dataclass
+class _Encoded(BaseModelOutput):
+    def __getattr__(self, name: str) -> None:
+        """Models pass on optional outputs of their own encoder, such as a router's logits."""
+        if name.startswith("_"):
+            raise AttributeError(name)
+
+
 def source_arguments(encoded: torch.Tensor, mask: torch.Tensor | None = None) -> dict[str, Any]:
-    output = BaseModelOutput(last_hidden_state=encoded)
+    output = _Encoded(last_hidden_state=encoded)
     return {"encoder_outputs": output} | ({} if mask is None else {"attention_mask": mask})
 
 
