@@ -158,8 +158,8 @@ def test_without_examples_each_new_shape_compiles_once():
 
 
 def test_what_cannot_be_guarded_is_refused():
-    with pytest.raises(ArgumentError, match="argument 'report' is a Report"):
-        torch_kiln.compile(lambda report: report.loss, (Report(torch.ones(1), 1),))
+    with pytest.raises(ArgumentError, match="argument 'report' is a Linear"):
+        torch_kiln.compile(lambda report: report.weight, (nn.Linear(1, 1),))
     with pytest.raises(ArgumentError, match="must be a module or a function"):
         torch_kiln.compile("resnet50")
     with pytest.raises(ArgumentError, match="unknown backend 'tpu'"):

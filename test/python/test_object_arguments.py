@@ -88,6 +88,19 @@ def test_one_object_in_two_places_stays_one():
     torch.testing.assert_close(fast(box, box), (X + 2) * 2)
 
 
+def test_an_object_that_the_model_holds_too_is_refused():
+    default = types.SimpleNamespace()
+
+    def model(x, mode):
+        return x if mode is default else -x
+
+    fast = torch_kiln.compile(model)
+    torch.testing.assert_close(fast(X, types.SimpleNamespace()), -X)
+    for call in (fast, lambda *args: torch_kiln.lower(model, args)):
+        with pytest.raises(torch_kiln.ArgumentError, match="also held by the model"):
+            call(X, default)
+
+
 def test_what_could_not_be_updated_is_refused(tmp_path):
     with pytest.raises(torch_kiln.ArgumentError, match=r"\['queue'\]' is a deque"):
         torch_kiln.compile(lambda box: X, (types.SimpleNamespace(queue=collections.deque([X])),))
@@ -119,6 +132,7 @@ def follow(fast, model, cache, lengths, arguments=lambda tokens, total: {"input_
         assert_same_state(cache, eagers)
 
 
+@pytest.mark.exhaustive
 def test_a_dynamic_cache_and_its_mask_grow_without_more_compiles():
     def with_mask(tokens, total):
         return {"input_ids": tokens, "attention_mask": torch.arange(total)[None] > 0}

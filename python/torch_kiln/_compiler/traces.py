@@ -10,6 +10,7 @@ import torch
 from .._frontend.capture import Captured
 from .._frontend.capture.arguments import Arguments
 from .._frontend.capture.holders import Slot
+from .._frontend.capture.objects import require_callers_own
 from .._frontend.capture.origins import is_users
 from .._frontend.capture.storages import is_dense, storage_of, storages_in
 from .._frontend.importer import Imported, import_graph
@@ -82,6 +83,7 @@ class Trace:
         self._baked = storages_in(needs.baked)
         used = self.fixed | storages_in(self.interface.state)
         self._objects = ObjectWatch(root, needs, self.effects.structures, used, harmless)
+        self.owners = self._objects.owners
         valued = {id(x): x for x in [*needs.weights, *needs.baked]}
         self._names = {id(x): name for name, x in self._objects.tensors}
         self._tensors = list((valued | {id(x): x for _, x in self._objects.tensors}).values())
@@ -211,6 +213,8 @@ class Call:
             raise ArgumentError(
                 "the model changes a tensor in place that shares memory with one of its weights"
             )
+        if trace.effects.objects:
+            require_callers_own(bind().objects, trace.owners)
         outputs = self.plan.outputs(leaves, state)
         trace.effects.aliases.apply(self._symbols, given, outputs)
         copies = trace.effects.assign(outputs, carried, self._symbols, bind)

@@ -24,7 +24,7 @@ from .host import OnHost
 from .layouts import LayoutUses
 from .metadata import DataAssignments, require_same_weights, view_key
 from .model import Model
-from .objects import StandIns, Update
+from .objects import StandIns, Update, require_callers_own
 from .origins import is_users
 from .python_state import Change, PythonState, undo
 from .results import ResultTemplate
@@ -138,6 +138,7 @@ class ModelTracer:
         values, results = ResultTemplate(new if self._stores else [], given), ResultTemplate(result, given)
         held = bound.arguments
         if objects and not self._stores:
+            require_callers_own(self._arguments.objects, self._state.reach.objects)
             held = {name: ResultTemplate(x).computed for name, x in held.items()}
         _require_returned(held, [*tensors, *results.computed])
         computed = [*results.computed, *values.computed, *assignments.carried_values()]

@@ -122,6 +122,16 @@ def closed(tree: Any) -> tuple[Any, list[Any]]:
     return within(tree), made
 
 
+def require_callers_own(objects: Sequence[Any], models: Collection[int]) -> None:
+    """`models` has the ids of what the model reaches otherwise, and would tell from a stand-in."""
+    for x in objects:
+        if id(x) in models and type(x) not in _CONTAINERS:
+            raise ArgumentError(
+                f"a {type(x).__name__} among the arguments is also held by the model, or in a global that it "
+                "reads; pass a copy, or let the model use its own"
+            )
+
+
 @dataclass(frozen=True)
 class Update:
     """A change to one of the things that were opened."""

@@ -99,6 +99,8 @@ class ObjectWatch:
             reach.add_code(code, scope)
         self.tensors = [(name, x) for name, x in reach.arrays if is_dense(x) and type(x) in PLAIN_TENSORS]
         self._arrays = [(name, x, _digest(x)) for name, x in reach.arrays if isinstance(x, np.ndarray)]
+        self.owners = {id(x.owner): x.owner for x in reach.holders.values() if x.owner is not None}
+        """The objects with attributes that the model can read, by id."""
         self._classes = {id(x): type(x.owner) for x in reach.holders.values()}
         busy, groups = {id(slot.holder) for slot in self._skipped}, defaultdict[Any, list[Holder]](list)
         for holder in (x for number, x in reach.holders.items() if number not in logs):
