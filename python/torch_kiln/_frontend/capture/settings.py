@@ -27,6 +27,7 @@ _TRACING = free_after_fork(compile_lock)
 _SIZE_OBLIVIOUS = shape_config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
 # What torch.compile wraps is traced as it was written, and a float that a branch reads stays a constant.
 _THROUGH_DYNAMO = dynamo_config.patch(error_on_nested_fx_trace=False, specialize_float=True)
+_LOGS = ("torch._subclasses.fake_tensor", "torch.fx.experimental.symbolic_shapes")
 
 
 def _default_device_is_set() -> bool:
@@ -94,8 +95,8 @@ def tracing_settings() -> Iterator[None]:
         # A trace makes many objects that stay. Collections would also run finalisers within the model.
         restore.callback(gc.enable if gc.isenabled() else gc.disable)
         gc.disable()
-        # It logs a traceback for each error that it also raises.
-        log = logging.getLogger("torch._subclasses.fake_tensor")
-        restore.callback(setattr, log, "disabled", log.disabled)
-        log.disabled = True
+        # They log the errors that they also raise, and another trace may yet succeed.
+        for log in map(logging.getLogger, _LOGS):
+            restore.callback(setattr, log, "disabled", log.disabled)
+            log.disabled = True
         yield
