@@ -36,10 +36,14 @@ _SOURCES = {
     Path(__file__).parents[1]: ["__init__.py", "gpu_kit/*.py", "harness/*.py", "benchmark/*.py"],
 }
 _SCRIPT = """\
+import os
 import shutil
 import sys
 import tempfile
 from pathlib import Path
+
+# Otherwise importing Inductor starts CUDA's driver, which the forked workers then cannot use.
+os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
 
 with tempfile.TemporaryDirectory() as packages:
     shutil.unpack_archive(Path(__file__).with_name("packages.zip"), packages)

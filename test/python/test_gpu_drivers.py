@@ -193,11 +193,10 @@ def test_the_ptx_versions_that_decide_the_least_driver(target, version):
     )
 
 
-def test_no_index_that_subtracts_is_left_for_the_driver_to_widen():
+def test_an_index_that_subtracts_may_wrap():
     compiled = torch_kiln.compile(lambda x: F.pad(x, (1, 1, 1, 1)), (ROWS,), backend="vulkan")
     (shader,) = shaders_of(compiled)
-    (masked,) = re.findall(r"(%\w+) = OpBitwiseAnd %uint %\w+ %uint_2147483647", shader)
-    assert re.search(rf"OpAccessChain .* {masked}\n", shader)
+    assert re.search(r"OpIAdd %uint %\w+ %uint_4294967295", shader) and "NoUnsignedWrap" not in shader
     assert_matches(compiled(ROWS), F.pad(ROWS, (1, 1, 1, 1)))
 
 

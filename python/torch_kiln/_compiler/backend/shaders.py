@@ -34,23 +34,10 @@ def _compute_as_written(function: Any) -> None:
 
 
 def _let_indices_wrap(function: Any) -> None:
-    """NVIDIA's driver moves the -1 of an index such as i - 1 into the address, as 2^32 - 1."""
-    subtracting = set()
+    """IREE promises that an index never wraps as an unsigned number, although i + -1 always does."""
     for op in operations(function):
-        if op.name == "spirv.Constant":
-            if isinstance(value := op.attributes["value"], ir.IntegerAttr) and value.value < 0:
-                subtracting.add(op.result)
-        elif op.name in ("spirv.IAdd", "spirv.IMul") and not subtracting.isdisjoint(op.operands):
-            subtracting.add(op.result)
-        elif op.name == "spirv.InBoundsAccessChain" and op.operands[-1] in subtracting:
-            *others, index = op.operands
-            with ir.InsertionPoint(op):
-                bits = {"value": ir.IntegerAttr.get(index.type, 2**31 - 1)}
-                mask = ir.Operation.create("spirv.Constant", [index.type], attributes=bits).result
-                index = ir.Operation.create("spirv.BitwiseAnd", [index.type], [index, mask]).result
-                plain = ir.Operation.create("spirv.AccessChain", [op.result.type], [*others, index])
-            op.result.replace_all_uses_with(plain.result)
-            op.erase()
+        if "no_unsigned_wrap" in op.attributes:
+            del op.attributes["no_unsigned_wrap"]
 
 
 def _use_vulkan_memory_model(shader: Any) -> None:

@@ -72,7 +72,9 @@ class Slot:
         return isinstance(other, Slot) and self.holder is other.holder and self.key == other.key
 
     def get(self) -> Any:
-        return (self.holder if isinstance(self.holder, dict) else entries(self.holder)).get(self.key, ABSENT)
+        # A subclass may have a `get` of its own.
+        held = self.holder if isinstance(self.holder, dict) else entries(self.holder)
+        return dict.get(held, self.key, ABSENT)
 
     def set(self, value: Any) -> None:
         holder: Any = self.holder
