@@ -61,7 +61,7 @@ class _Clock(transformers.generation.BaseStreamer):
 
 def _greedy(lm: Any, prompt: torch.Tensor, count: int, **options: Any) -> Any:
     options |= {"attention_mask": torch.ones_like(prompt), "do_sample": False, "pad_token_id": 0}
-    return lm.generate(prompt, max_new_tokens=count, min_new_tokens=count, **options)
+    return lm.generate(prompt, max_new_tokens=count, **options)
 
 
 def _rates(lm: Any, vocabulary: int, depth: int, prompt: int, new: int) -> list[float]:
@@ -128,6 +128,8 @@ def _saved(lm: Any, model: Any, folder: str) -> Row:
 
 def _started(model: Any) -> Any:
     lm = torch_kiln.compile_generator(model, max_length=_CAPACITY)
+    # Like llama-bench, it goes on past the end of a text.
+    lm.generation_config.eos_token_id = None
     _greedy(lm, torch.arange(16)[None], 2)
     return lm
 

@@ -12,7 +12,7 @@ from e2e_testing.harness.matching import assert_matches
 class Deep(nn.Module):
     def __init__(self):
         super().__init__()
-        self.layers = nn.ModuleList(nn.Linear(5, 5) for _ in range(260))
+        self.layers = nn.ModuleList(nn.Linear(5, 5) for _ in range(390))
         self.register_buffer("order", torch.randperm(5))
         self.register_buffer("mask", torch.tensor([True, False, True, True, False]))
         self.register_buffer("levels", torch.tensor([0, 255, 3, 128, 9], dtype=torch.uint8))

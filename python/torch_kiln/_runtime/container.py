@@ -13,7 +13,7 @@ import xxhash
 
 from .._support.files import replacing
 from ..errors import FileError
-from .arrays import ALIGNMENT, empty
+from .arrays import ALIGNMENT, empty_weight
 
 MAGIC = b"\x89KILN\r\n\x1a"
 _VERSION = 1
@@ -92,15 +92,16 @@ def _verified_blobs(
     mapped = (
         np.frombuffer(mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ), np.uint8) if maps else None
     )
-    contents = []
+    if any(not start <= span.start <= span.stop <= size for span in spans):
+        raise FileError(f"{name} is damaged: a blob lies outside it")
+    contents = [empty_weight((x.stop - x.start,), "uint8") if mapped is None else mapped[x] for x in spans]
     for number, (span, blob) in enumerate(zip(spans, table, strict=True)):
         damage = FileError(f"{name} is damaged: blob {number} does not match its checksum")
         is_placed = span.start == _aligned(file.tell()) and not any(file.read(span.start - file.tell()))
-        if not is_placed or span.stop > size:
+        if not is_placed:
             raise damage
-        contents.append(empty((blob["length"],), "uint8") if mapped is None else mapped[span])
         # Reading through the mapping would bring every page of it into the process.
-        if _checksum_of_next(file, blob["length"], None if maps else contents[-1]) != blob["checksum"]:
+        if _checksum_of_next(file, blob["length"], None if maps else contents[number]) != blob["checksum"]:
             raise damage
     return contents
 

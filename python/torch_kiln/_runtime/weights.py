@@ -22,7 +22,7 @@ _IN_USE = weakref.WeakValueDictionary[bytes, Any]()
 def _shared(array: Array, is_ours: bool = True) -> np.ndarray:
     """It uses the memory of another parameter with the same bytes, if there is one.
 
-    An array that is ours is from `arrays.empty`. Any other is copied.
+    An array that is ours is an `aligned_view`. Any other is copied.
     """
     key = arrays.checksum(array)
     if (memory := _IN_USE.get(key)) is None:
@@ -39,7 +39,7 @@ def run_prepare(
         count, types = len(prepare.convention.input_elements), prepare.convention.output_types
         first = len(prepared)
         for element, shape in types[first:][:PREPARED_AT_ONCE]:
-            prepared[count + len(prepared)] = arrays.empty(shape, DTYPE_OF_ELEMENT[element])
+            prepared[count + len(prepared)] = arrays.empty_weight(shape, DTYPE_OF_ELEMENT[element])
         inputs = [weights.get(number) for number in range(count)]
         prepare(inputs, [prepared.get(count + number) for number in range(len(types))])
         for number in range(count + first, count + len(prepared)) if shares else ():
