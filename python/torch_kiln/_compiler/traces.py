@@ -10,6 +10,7 @@ import torch
 from .._frontend.capture import Captured
 from .._frontend.capture.arguments import Arguments
 from .._frontend.capture.holders import Slot
+from .._frontend.capture.objects import require_callers_own
 from .._frontend.capture.origins import is_users
 from .._frontend.capture.storages import is_dense, storage_of, storages_in
 from .._frontend.importer import Imported, import_graph
@@ -45,6 +46,10 @@ class Options:
     """Of a model that was left in training mode."""
     is_part: bool = False
     """Of a graph from torch.compile, which looks after aliases and strides, and says when weights change."""
+    restores: bool = True
+    """Whether a call that raises must leave the tensors that it writes in place as they were."""
+    unwatched: tuple[Any, ...] = ()
+    """Objects that the model reads, and whose changes are known not to concern it."""
 
 
 @dataclass(frozen=True)
@@ -65,11 +70,11 @@ class Trace:
         self, captured: Captured, arguments: Arguments, options: Options, root: Any, harmless: set[str]
     ) -> None:
         """`root` and `harmless` are as for ObjectWatch."""
-        _, containers = flattened(arguments.bound(arguments.leaves).arguments)
+        _, containers = flattened(arguments.tree())
         self.interface = dataclasses.replace(captured.interface, containers=containers)
         self.declaration = Declaration(dataclasses.replace(self.interface, state=()), arguments.structure)
         self.effects, self.switches, self._options = captured.effects, captured.switches, options
-        self.source = import_graph(captured, overwrites=options.trains)
+        self.source = import_graph(captured, options.trains, options.restores)
         if options.tosa and (text := with_known_scales(self.source.text, captured)) != self.source.text:
             self.source = Imported(text, text.encode())
         self.programs: dict[Hashable, Program] = {}
@@ -81,7 +86,8 @@ class Trace:
         """The memory whose values the programs hold."""
         self._baked = storages_in(needs.baked)
         used = self.fixed | storages_in(self.interface.state)
-        self._objects = ObjectWatch(root, needs, self.effects.structures, used, harmless)
+        self._objects = ObjectWatch(root, needs, self.effects.structures, used, harmless, options.unwatched)
+        self.owners = self._objects.owners
         valued = {id(x): x for x in [*needs.weights, *needs.baked]}
         self._names = {id(x): name for name, x in self._objects.tensors}
         self._tensors = list((valued | {id(x): x for _, x in self._objects.tensors}).values())
@@ -211,7 +217,9 @@ class Call:
             raise ArgumentError(
                 "the model changes a tensor in place that shares memory with one of its weights"
             )
+        if trace.effects.objects:
+            require_callers_own(bind().objects, trace.owners)
         outputs = self.plan.outputs(leaves, state)
         trace.effects.aliases.apply(self._symbols, given, outputs)
-        trace.effects.assign(outputs, carried, self._symbols, bind)
-        return trace.interface.results.fill([x.detach() if x.requires_grad else x for x in outputs])
+        copies = trace.effects.assign(outputs, carried, self._symbols, bind)
+        return trace.effects.results.fill([x.detach() if x.requires_grad else x for x in outputs], copies)
