@@ -58,7 +58,7 @@ def test_dynamic_sizes():
 
     sizes = {0: torch.export.Dim("batch"), 2: torch.export.Dim("length")}
     compiled = torch_kiln.compile(model, (torch.randn(2, 3, 9, 36),), dynamic_shapes=(sizes,))
-    assert b"@attention_" in _kernels(compiled) and b"@flash_attention_" in _kernels(compiled)
+    assert b"@attention_" in _kernels(compiled)
     for length in [*range(2, 27), 49, 95, 130]:
         x = torch.randn(2 + length % 2, 3, length, 36)
         assert_matches(compiled(x), model(x))

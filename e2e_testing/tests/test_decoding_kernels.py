@@ -73,7 +73,9 @@ def test_a_rotary_embedding_is_one_kernel():
     ],
 )
 @pytest.mark.parametrize("is_dynamic", [False, True], ids=["one row", "any rows"])
-def test_int8_activations_are_summed_as_integers(dtype, group, mapping, scales, depth, microkernel, is_dynamic):
+def test_int8_activations_are_summed_as_integers(
+    dtype, group, mapping, scales, depth, microkernel, is_dynamic
+):
     model = nn.Sequential(nn.Linear(depth, 200), nn.ReLU())
     granularity = ao.PerGroup(group) if group else ao.PerAxis(0)
     ao.quantize_(model, ao.Int8DynamicActivationIntxWeightConfig(dtype, granularity, mapping, scales))

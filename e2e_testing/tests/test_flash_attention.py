@@ -37,7 +37,7 @@ def _masks(batch, queries, keys):
 def _forms(q, k, v, seen, bias):
     return (
         attend(q, k, v, enable_gqa=True),
-        attend(q, k, v, is_causal=True, scale=0.3, enable_gqa=True),
+        attend(q, k, v, is_causal=True, scale=0.7 / q.size(3) ** 0.5, enable_gqa=True),
         attend(q, _repeated(k, 3), _repeated(v, 3), seen),
         attend(q, k, v, bias, enable_gqa=True),
         attend(q, k, v, seen[:, :, :1], enable_gqa=True),

@@ -12,10 +12,15 @@ Operation *createOp(ImplicitLocOpBuilder &b, StringRef name, ValueRange operands
 
 bool isDispatch(Operation *op) { return op->getName().getStringRef() == "flow.dispatch"; }
 
-Value updatedTensor(Operation *op) {
+OpOperand *updatedOperand(Operation *op) {
   auto tied = op ? op->getAttrOfType<ArrayAttr>("tied_operands") : nullptr;
   int64_t number = tied && isDispatch(op) ? cast<IntegerAttr>(tied[0]).getInt() : -1;
-  return number < 0 ? Value() : op->getOperand(1 + number);
+  return number < 0 ? nullptr : &op->getOpOperand(1 + number);
+}
+
+Value updatedTensor(Operation *op) {
+  OpOperand *operand = updatedOperand(op);
+  return operand ? operand->get() : Value();
 }
 
 Value beforeUpdates(Value tensor) {

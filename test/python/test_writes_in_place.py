@@ -52,7 +52,13 @@ def _size_from_data(cache, rows, x, table, index):
 
 def _arguments(batch=2):
     rows = torch.tensor([5, 4, 11])
-    return [torch.randn(batch, 3, 16, 8), rows, torch.randn(batch, 3, 3, 8), torch.randn(5), torch.tensor([1])]
+    return [
+        torch.randn(batch, 3, 16, 8),
+        rows,
+        torch.randn(batch, 3, 3, 8),
+        torch.randn(5),
+        torch.tensor([1]),
+    ]
 
 
 def _check(compiled, model, arguments):

@@ -76,6 +76,7 @@ Value partOf(ImplicitLocOpBuilder &b, Value vector, int64_t start, RankedTensorT
 /// A call of a kernel. It has no side effects.
 bool isDispatch(Operation *op);
 /// The operand that a dispatch of ours works on in place, or null.
+OpOperand *updatedOperand(Operation *op);
 Value updatedTensor(Operation *op);
 /// The tensor that a series of such dispatches started from. Without any, it is `tensor`.
 Value beforeUpdates(Value tensor);

@@ -6,6 +6,9 @@ namespace kiln {
 /// The most vector operations that a reduction's steps, or an epilogue, are unrolled to.
 constexpr int64_t kMostUnrolled = 110;
 constexpr int64_t kStepsAtOnce = 4;
+/// A lone tile reads its panels as one stream. Fetching a whole panel ahead would waste the
+/// memory's bandwidth at the end of each work item.
+constexpr int64_t kStreamAheadBytes = 4096;
 /// So many sums keep both multiply-add units busy.
 constexpr size_t kFewestSums = 8;
 
@@ -84,7 +87,10 @@ void TileCode::run(const Span &panels, const Span &rows) {
     repeat(panels.first, panels.end, [&](const Size &panel) {
       enterPanel(panel);
       repeat(0, s.blocksOfK, [&](const Size &block) {
-        if (s.prefetches)
+        if (s.prefetches && tiles.is(1) && s.blocksOfK == 1)
+          upcoming = inputs[*group.rhs].offset +
+                     kStreamAheadBytes / s.packing.bytes() * s.packing.elements();
+        else if (s.prefetches)
           upcoming =
               inputs[*group.rhs].offset +
               min((block + 1) * kc() * tiled.packedWidth(*group.rhs), panelElements(*group.rhs));
@@ -164,11 +170,9 @@ void TileCode::prefetch(const Memory &memory, const Size &position, int64_t coun
 /// The tiles of a work item each fetch their share of it. This is for `count` steps from `step`.
 void TileCode::prefetchNextBlock(const Tile &tile, const Size &step, int64_t count) {
   Size width = tiled.packedWidth(*group.rhs), share = ceilDiv(width, tiles);
-  prefetch(inputs[*group.rhs],
-           upcoming + min(tile.number * share, width - share) * kc() + step * share,
-           count * (share.isStatic() ? share.staticValue() : kCacheLineFloats / 2),
-           // A lone tile reads each line once, and soon.
-           tiles.is(1) ? 3 : 2);
+  prefetch(
+      inputs[*group.rhs], upcoming + min(tile.number * share, width - share) * kc() + step * share,
+      count * (share.isStatic() ? share.staticValue() : kCacheLineFloats / 2), tiles.is(1) ? 3 : 2);
 }
 
 /// The rows of a tile lie too far apart for the hardware to see them coming.

@@ -52,10 +52,7 @@ static void copyUnsafeTargets(const KernelContext &context, Block &body) {
     for (; target.getDefiningOp(); target = iree::updatedTensor(first))
       first = target.getDefiningOp();
     context.b.setInsertionPoint(first);
-    auto operands = llvm::reverse(first->getOpOperands());
-    llvm::find_if(operands, [&](OpOperand &operand) {
-      return operand.get() == target;
-    })->set(emitCopy(context, target).value);
+    iree::updatedOperand(first)->set(emitCopy(context, target).value);
   }
 }
 
@@ -63,6 +60,7 @@ namespace {
 
 struct EmitUngrouped : impl::EmitUngroupedBase<EmitUngrouped> {
   using Base::Base;
+  Values puts;
 
   Value kernelsFor(const KernelContext &context, Operation *op) {
     Views &views = context.views;
@@ -74,7 +72,7 @@ struct EmitUngrouped : impl::EmitUngroupedBase<EmitUngrouped> {
         })
         .Case([&](linalg::LinalgOp op) { return emitLinalg(context, op); })
         .Case([&](scf::ForOp op) { return emitUpdateLoop(context, op); })
-        .Case([&](PutOp op) { return emitPut(context, op); })
+        .Case([&](PutOp op) { return puts.emplace_back(emitPut(context, op)); })
         .Case([&](tensor::ConcatOp op) { return emitConcat(context, op); })
         .Case([&](tensor::PadOp op) { return emitPad(context, op); })
         .Case([&](tensor::ExtractSliceOp op) { return emitCopy(context, op).value; })
@@ -121,6 +119,9 @@ struct EmitUngrouped : impl::EmitUngroupedBase<EmitUngrouped> {
     Views views(b);
     rewrite({b, views, kernels}, forward.front());
     copyUnsafeTargets({b, views, kernels}, forward.front());
+    for (Value put : std::exchange(puts, {}))
+      if (put.getParentBlock() == &forward.front())
+        awaitReaders({b, views, kernels}, put.getDefiningOp());
   }
 };
 

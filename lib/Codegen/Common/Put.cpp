@@ -88,4 +88,30 @@ Value emitPut(const KernelContext &context, PutOp put) {
                       cost);
 }
 
+/// Whether `op` needs a result of `earlier`.
+static bool dependsOn(Operation *op, Operation *earlier) {
+  SetVector<Operation *> needed(llvm::from_range, ArrayRef(op));
+  for (size_t next = 0; next < needed.size() && !needed.contains(earlier); ++next)
+    for (Value operand : needed[next]->getOperands())
+      if (Operation *producer = operand.getDefiningOp();
+          producer && !producer->isBeforeInBlock(earlier))
+        needed.insert(producer);
+  return needed.contains(earlier);
+}
+
+void awaitReaders(const KernelContext &context, Operation *put) {
+  OpOperand &target = *iree::updatedOperand(put);
+  context.b.setInsertionPoint(put);
+  SmallVector<iree::Buffer> results;
+  for (Operation *reader : readersOf(target.get()))
+    if (iree::isDispatch(reader) && reader->isBeforeInBlock(put) && !dependsOn(put, reader))
+      results.push_back(context.views.buffer(reader->getResult(0)));
+  for (ArrayRef<iree::Buffer> left = results; !left.empty();) {
+    auto some = left.take_front(context.target().maxTensors() - 1);
+    target.set(context.dispatch("await", 1, some, context.views.buffer(target.get()),
+                                [](iree::KernelBody &) {})[0]);
+    left = left.drop_front(some.size());
+  }
+}
+
 } // namespace kiln

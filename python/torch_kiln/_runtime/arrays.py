@@ -1,7 +1,7 @@
 """What the runtime does with an array, which is NumPy's or torch's. It never imports torch itself."""
 
-import itertools
 import contextlib
+import itertools
 import math
 import mmap
 import sys

@@ -290,11 +290,12 @@ class Code:
         if convention.checks:
             passed.append(views.status_buffer)
         results = self._invoke(session, passed)
-        if convention.checks:
-            self._check(views.status)
+        # After a failed check these hold the old values, and IREE may have copied them halfway.
         for position, number in enumerate(convention.outputs if self.overwriting else ()):
             if number in self.overwriting:
                 _land(results.get_as_object(position, iree.HalBufferView), outputs[number])
+        if convention.checks:
+            self._check(views.status)
 
     def _target_for(self, output: Array | None, element: str) -> Array | None:
         if isinstance(output, Resident):

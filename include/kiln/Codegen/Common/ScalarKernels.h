@@ -45,6 +45,9 @@ Value emitInsert(const KernelContext &context, Value source, const iree::Buffer 
 iree::Buffer emitCopy(const KernelContext &context, Value tensor);
 Value emitPad(const KernelContext &context, tensor::PadOp pad);
 Value emitPut(const KernelContext &context, PutOp put);
+/// IREE can run a dispatch that works in place before an earlier one that reads the old values.
+/// So the target first passes through an empty kernel that takes those readers' results.
+void awaitReaders(const KernelContext &context, Operation *put);
 
 /// For a loop that updates a tensor element by element, such as a scatter. IREE would run that on
 /// the host, and wait for the device at each step.

@@ -14,7 +14,7 @@ import torch
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensor, in_kernel_invocation_manager
 from torch.fx import Node, Proxy
-from torch.fx.experimental.proxy_tensor import _ProxyTensor, get_proxy_mode, get_proxy_slot
+from torch.fx.experimental.proxy_tensor import _ProxyTensor, get_proxy_mode, get_proxy_slot, track_tensor
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 from torch.types import py_sym_types
 from torch.utils import _pytree as pytree
@@ -178,7 +178,12 @@ class _Repeats:
         # The node has a tensor of its own, since the model may reshape the result in place.
         result, node.meta["val"] = _fake(meta, known.attributes), _fake(meta, known.attributes)
         node.meta["tensor_meta"] = known.tensor_meta
-        self._tracer.tensor_tracker[result] = _ProxyTensor(Proxy(node, self._tracer), None)
+        proxy = Proxy(node, self._tracer)
+        if known.is_dynamic:
+            # Its number of elements is a new SymInt, which needs a node too.
+            track_tensor(result, proxy, constant=None, tracer=self._tracer)
+        else:
+            self._tracer.tensor_tracker[result] = _ProxyTensor(proxy, None)
         return result
 
     def dispatch(self, _: Any, op: Any, classes: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import inspect
 import os
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
@@ -151,6 +152,8 @@ def _with_forward(original: torch.nn.Module, compiled: Any, **attributes: Any) -
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         return compiled.forward(self, *args, **kwargs)
 
+    # It asks twice for each token.
+    forward.__signature__ = inspect.signature(kind.forward)  # type: ignore[attr-defined]
     subclass = type(kind.__name__, (compiled, kind), {"forward": forward, "__module__": kind.__module__})
     result: Any = object.__new__(subclass)
     for name, value in vars(original).items():
