@@ -40,6 +40,7 @@ def _forms(q, k, v, seen, bias):
         attend(q, k, v, is_causal=True, scale=0.7 / q.size(3) ** 0.5, enable_gqa=True),
         attend(q, _repeated(k, 3), _repeated(v, 3), seen),
         attend(q, k, v, bias, enable_gqa=True),
+        attend(q, _repeated(k, 3), _repeated(v, 3), bias, is_causal=True),
         attend(q, k, v, seen[:, :, :1], enable_gqa=True),
     )
 

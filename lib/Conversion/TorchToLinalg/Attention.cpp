@@ -22,7 +22,7 @@ static Tensor additiveMask(Builder &b, const Tensor &mask) {
 }
 
 /// For each row of the mask, the first key that can have any weight, and the one after the last.
-static SmallVector<Value> visibleKeys(Builder &b, const Tensor &mask) {
+static SmallVector<Value> visibleKeys(Builder &b, const Tensor &mask, bool isCausal) {
   Indices rows = mask.shape().slice(0, 3);
   Type index = b.getIntegerType(32, /*isSigned=*/true);
   Tensor peak = b.reduce(b.fill(rows, b.constant(-kInfinity, mask.dtype())), {mask.size(3)},
@@ -32,9 +32,11 @@ static SmallVector<Value> visibleKeys(Builder &b, const Tensor &mask) {
   auto bound = [&](bool isEnd) -> Value {
     Scalar none = b.scalar(isEnd ? 0 : mask.size(3)).to(index);
     auto step = [&](const Indices &at, const Indices &key, Scalar found) {
-      // Models also hide a key with the lowest float, which does so only if another is higher.
-      Scalar added = mask[at + key];
-      Scalar isHidden = equal(added, -kInfinity) | (added < peak[at] - 0x1p127);
+      Scalar added = mask[at + key], isHidden = equal(added, -kInfinity);
+      // Models also hide a key with the lowest float, which does so only if the query sees a higher
+      // one. Under is_causal, it may not see the peak.
+      if (!isCausal)
+        isHidden = isHidden | (added < peak[at] - 0x1p127);
       Scalar own = isHidden.select(none, b.scalar(key[0] + isEnd).to(index));
       return isEnd ? max(found, own) : min(found, own);
     };
@@ -59,7 +61,7 @@ static Lowered wholeAttention(Builder &b, Tensor query, Tensor key, Tensor value
       return refuse("the mask does not broadcast to {0}", describe(scores));
     added = additiveMask(b, *mask);
     if (!added.size(3).isStatic() || added.size(3).staticValue() > kFewKeys)
-      bounds = visibleKeys(b, added);
+      bounds = visibleKeys(b, added, isCausal);
   }
   bool isHeadsFirst = b.isReshapedNext();
   Ints order = isHeadsFirst ? Ints{0, 1, 2, 3} : Ints{0, 2, 1, 3};

@@ -74,7 +74,7 @@ class Trace:
         self.interface = dataclasses.replace(captured.interface, containers=containers)
         self.declaration = Declaration(dataclasses.replace(self.interface, state=()), arguments.structure)
         self.effects, self.switches, self._options = captured.effects, captured.switches, options
-        self.source = import_graph(captured, options.trains, options.restores)
+        self.source = import_graph(captured, "all" if options.trains else "parts", options.restores)
         if options.tosa and (text := with_known_scales(self.source.text, captured)) != self.source.text:
             self.source = Imported(text, text.encode())
         self.programs: dict[Hashable, Program] = {}

@@ -5,7 +5,7 @@ import math
 import operator
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import torch_mlir.ir as ir
@@ -30,6 +30,8 @@ _NIBBLES_ATTRIBUTE = "kiln.nibbles"
 _PARTIAL_WRITES = [
     getattr(torch.ops.aten, name).default for name in ("index_put", "slice_scatter", "select_scatter")
 ]
+InPlace = Literal["none", "parts", "all"]
+"""The changed inputs that the code may overwrite. "parts" are those of which the model changes a part."""
 
 # Python's operators on symbolic numbers, which have an overload for int and one for float.
 _ARITHMETIC: dict[Any, str] = {
@@ -276,7 +278,9 @@ def _writes_part(node: Any) -> bool:
     return node.target in _PARTIAL_WRITES
 
 
-def _marks(captured: Captured, count: int, overwrites: bool, restores: bool) -> list[dict[str, ir.Attribute]]:
+def _marks(
+    captured: Captured, count: int, in_place: InPlace, restores: bool
+) -> list[dict[str, ir.Attribute]]:
     """For each of the function's arguments."""
     interface = captured.interface
     marks: list[dict[str, ir.Attribute]] = [{} for _ in range(count - len(captured.weights))]
@@ -287,7 +291,7 @@ def _marks(captured: Captured, count: int, overwrites: bool, restores: bool) -> 
             mark[_NIBBLES_ATTRIBUTE] = ir.IntegerAttr.get(word, lowest)
     results: Any = captured.graph.graph.output_node().args[0]
     for result, argument in interface.written:
-        if overwrites or _writes_part(results[result]):
+        if in_place == "all" or (in_place == "parts" and _writes_part(results[result])):
             marks[argument][_UPDATED_ATTRIBUTE] = ir.IntegerAttr.get(word, result)
             marks[argument] |= {} if restores else {_UNRESTORED_ATTRIBUTE: ir.UnitAttr.get()}
     return marks
@@ -301,12 +305,11 @@ class Imported:
     fingerprint: bytes
 
 
-def import_graph(captured: Captured, overwrites: bool = False, restores: bool = True) -> Imported:
+def import_graph(captured: Captured, in_place: InPlace = "none", restores: bool = True) -> Imported:
     """A module in generic form. Weights are the function's last arguments, marked with their names.
 
     It has only real tensors: a complex argument or result has a last size of 2.
-    The code may write in place to an input of which the model changes a part, or with `overwrites` to any.
-    Without `restores`, a call that fails may leave those parts changed.
+    Without `restores`, a call that fails may leave the parts that it writes in place changed.
     """
     announce("importing")
     graph = captured.graph.graph
@@ -326,7 +329,7 @@ def import_graph(captured: Captured, overwrites: bool = False, restores: bool = 
         function.function_type = ir.TypeAttr.get(
             ir.FunctionType.get(inputs, [value.type for value in results])
         )
-        if any(marks := _marks(captured, len(inputs), overwrites, restores)):
+        if any(marks := _marks(captured, len(inputs), in_place, restores)):
             function.arg_attrs = list(map(ir.DictAttr.get, marks))
         module = importer.module.operation
         text = printed(module)

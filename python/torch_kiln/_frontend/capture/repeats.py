@@ -145,7 +145,8 @@ class _Repeats:
             faked = dict(zip(weights, map(self._fake_mode.from_tensor, reals), strict=True))
         values = [faked[x] if x in faked else x.meta["val"] for x in node.all_input_nodes]
         tensors = list(filter(torch.is_tensor, values))
-        if has_free_unbacked_symbols([result, *values]) or result.is_conj() or result.is_neg() or not tensors:
+        is_lazy = any(x.is_conj() or x.is_neg() for x in (result, *tensors))
+        if has_free_unbacked_symbols([result, *values]) or is_lazy or not tensors:
             return None
         offset, is_view = result.storage_offset(), storage_of(result) in map(storage_of, tensors)
         if is_view and (
