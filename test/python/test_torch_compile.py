@@ -16,6 +16,7 @@ from e2e_testing.harness.framework import randomized
 from e2e_testing.harness.matching import assert_matches
 from e2e_testing.models.trainees import STEPS, WithLoss
 from torch_kiln._compiler import traces
+from torch_kiln._runtime.code import observed_calls
 from torch_kiln._integrations.dynamo import parts
 
 
@@ -294,7 +295,7 @@ def test_hugging_faces_trainer(compiles, tmp_path):
 
 def test_generate_writes_a_static_cache_in_place(monkeypatch):
     captures, import_graph = [], traces.import_graph
-    monkeypatch.setattr(traces, "import_graph", lambda x, **kw: captures.append(x) or import_graph(x, **kw))
+    monkeypatch.setattr(traces, "import_graph", lambda x, *rest: captures.append(x) or import_graph(x, *rest))
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "num_hidden_layers": 1}
     model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=50, **sizes)).eval()
     options = {"max_new_tokens": 4, "cache_implementation": "static", "output_logits": True}
@@ -304,7 +305,9 @@ def test_generate_writes_a_static_cache_in_place(monkeypatch):
 
     expected = [generate(prompt) for prompt in ([5, 6, 7], [9, 8, 7])]
     model.forward = compiled(model.forward)
-    torch.testing.assert_close([generate(prompt) for prompt in ([5, 6, 7], [9, 8, 7])], expected)
+    with observed_calls() as calls:
+        torch.testing.assert_close([generate(prompt) for prompt in ([5, 6, 7], [9, 8, 7])], expected)
+    assert len(calls[-1][0].overwriting) == 2
 
     _, decoding = captures
     graph, written = decoding.graph.graph, decoding.interface.written
