@@ -80,3 +80,32 @@ func.func @residual(%x: !narrow, %w: !widening {kiln.weight = "w"}, %d: !torch.v
   %2 = torch.aten.div.Tensor %1, %0 : !wide, !wide -> !wide
   return %2 : !wide
 }
+
+// -----
+
+// Two matmuls of the same row share a kernel.
+// CHECK-LABEL: func.func @projections
+// CHECK: kiln.group projections
+// CHECK-COUNT-2: kiln.group contraction
+func.func @projections(%x: tensor<1x16xf32>, %w: tensor<16x32xf32> {kiln.weight = "w"}, %u: tensor<16x32xf32> {kiln.weight = "u"}) -> (tensor<1x32xf32>, tensor<1x32xf32>) {
+  %start = arith.constant 0.0 : f32
+  %empty = tensor.empty() : tensor<1x32xf32>
+  %zeros = linalg.fill ins(%start : f32) outs(%empty : tensor<1x32xf32>) -> tensor<1x32xf32>
+  %0 = linalg.matmul ins(%x, %w : tensor<1x16xf32>, tensor<16x32xf32>) outs(%zeros : tensor<1x32xf32>) -> tensor<1x32xf32>
+  %1 = linalg.matmul ins(%x, %u : tensor<1x16xf32>, tensor<16x32xf32>) outs(%zeros : tensor<1x32xf32>) -> tensor<1x32xf32>
+  return %0, %1 : tensor<1x32xf32>, tensor<1x32xf32>
+}
+
+// -----
+
+// With many rows, each has work enough for its own.
+// CHECK-LABEL: func.func @many_rows
+// CHECK-NOT: kiln.group projections
+func.func @many_rows(%x: tensor<5x16xf32>, %w: tensor<16x32xf32> {kiln.weight = "w"}, %u: tensor<16x32xf32> {kiln.weight = "u"}) -> (tensor<5x32xf32>, tensor<5x32xf32>) {
+  %start = arith.constant 0.0 : f32
+  %empty = tensor.empty() : tensor<5x32xf32>
+  %zeros = linalg.fill ins(%start : f32) outs(%empty : tensor<5x32xf32>) -> tensor<5x32xf32>
+  %0 = linalg.matmul ins(%x, %w : tensor<5x16xf32>, tensor<16x32xf32>) outs(%zeros : tensor<5x32xf32>) -> tensor<5x32xf32>
+  %1 = linalg.matmul ins(%x, %u : tensor<5x16xf32>, tensor<16x32xf32>) outs(%zeros : tensor<5x32xf32>) -> tensor<5x32xf32>
+  return %0, %1 : tensor<5x32xf32>, tensor<5x32xf32>
+}
