@@ -16,8 +16,8 @@ from e2e_testing.harness.framework import randomized
 from e2e_testing.harness.matching import assert_matches
 from e2e_testing.models.trainees import STEPS, WithLoss
 from torch_kiln._compiler import traces
-from torch_kiln._runtime.code import observed_calls
 from torch_kiln._integrations.dynamo import parts
+from torch_kiln._runtime.code import observed_calls
 
 
 @pytest.fixture(autouse=True)
