@@ -12,8 +12,9 @@ import numpy as np
 import torch
 
 from torch_kiln._compiler.backend.targets import CPUS, toolchain_for
-from torch_kiln._runtime.devices import instance, open_device
+from torch_kiln._runtime.devices import instance
 from torch_kiln._runtime.hardware import thread_count
+from torch_kiln._runtime.opening import open_device
 
 # Enough independent sums to hide the latency of two pipes, within sixteen registers.
 _SUMS, _STEPS, _ITEMS_PER_THREAD = 12, 100_000, 64

@@ -31,8 +31,10 @@ class CaseJob:
         with tempfile.NamedTemporaryFile() as file:
             file.write(self.files[backend])
             file.flush()
-            model = torch_kiln.load(file.name)
-        for call in self.calls:
+            model: Any = torch_kiln.load(file.name)
+        # CUDA replays the third call with the same shapes.
+        has_state = any(program.interface.state for program in model.programs)
+        for call in [*self.calls] * (1 if has_state else 3):
             inputs = [x.to(place, copy=True) for x in call.inputs]
             results = pytree.tree_leaves((model(*inputs), inputs))
             # A model without arguments answers in NumPy's arrays.

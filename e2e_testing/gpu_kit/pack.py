@@ -32,7 +32,7 @@ _MOST_DRAWN, _PERIOD = 1 << 15, 4099
 _MOST_STORED_WEIGHTS = 2048
 _PACKAGES = ("iree-base-runtime", "ml_dtypes", "msgspec", "xxhash")
 _SOURCES = {
-    Path(torch_kiln.__file__).parent: ["*.py", "_runtime/*.py", "_support/*.py", "_integrations/*.py"],
+    Path(torch_kiln.__file__).parent: ["*.py", "_runtime/**/*.py", "_support/*.py", "_integrations/*.py"],
     Path(__file__).parents[1]: ["__init__.py", "gpu_kit/*.py", "harness/*.py", "benchmark/*.py"],
 }
 _SCRIPT = """\

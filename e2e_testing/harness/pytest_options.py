@@ -16,7 +16,7 @@ import pytest
 
 from torch_kiln import DeviceError
 from torch_kiln._compiler.backend import build
-from torch_kiln._runtime import devices
+from torch_kiln._runtime import devices, opening
 from torch_kiln._runtime.hardware import cuda_gpus
 
 from .spirv import problems_of, shaders_of
@@ -52,7 +52,7 @@ def validated_shaders() -> Iterator[None]:
 @pytest.fixture(autouse=True, scope="session")
 def calm_lavapipe() -> Iterator[None]:
     """Two of IREE's threads spin on lavapipe for good, and would take the cores from every later test."""
-    opened, threads = devices._open, Path("/proc/self/task")
+    opened, threads = opening._open, Path("/proc/self/task")
 
     @functools.cache
     def open_and_calm(backend: str, *args: int) -> devices.Device:
@@ -66,7 +66,7 @@ def calm_lavapipe() -> Iterator[None]:
         return device
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(devices, "_open", open_and_calm)
+        patch.setattr(opening, "_open", open_and_calm)
         yield
 
 

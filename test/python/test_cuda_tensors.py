@@ -12,9 +12,9 @@ from torch.export import Dim
 
 import torch_kiln
 from e2e_testing.harness.framework import randomized
+from e2e_testing.harness.gpu_copies import copied_bytes
 from e2e_testing.harness.matching import assert_matches
 from e2e_testing.models.trainees import WithLoss, backend_step, eager_step
-from torch_kiln._runtime.devices import Device
 
 pytestmark = [
     pytest.mark.cuda,
@@ -30,16 +30,7 @@ def eager_without_tf32():
 
 @pytest.fixture
 def moved(monkeypatch):
-    """The sizes of the arrays that are copied between the host and the GPU."""
-    sizes, view, download = [], Device.view, Device.download
-
-    def counted_view(self, array):
-        sizes.extend([] if self.shares(array) else [array.nbytes])
-        return view(self, array)
-
-    monkeypatch.setattr(Device, "view", counted_view)
-    monkeypatch.setattr(Device, "download", lambda self, y, x: sizes.append(x.nbytes) or download(self, y, x))
-    return sizes
+    return copied_bytes(monkeypatch)
 
 
 def for_cuda(function, *args, **options):

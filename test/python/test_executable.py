@@ -10,7 +10,7 @@ import torch_kiln
 from e2e_testing.harness.matching import assert_matches
 from torch_kiln import ArgumentError, ExecutionError
 from torch_kiln._runtime import code, hardware
-from torch_kiln._runtime.devices import open_device
+from torch_kiln._runtime.opening import open_device
 
 
 @pytest.fixture(scope="module")

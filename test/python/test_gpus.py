@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import torch_kiln
+from e2e_testing.harness.gpu_copies import copied_bytes
 from e2e_testing.harness.matching import assert_matches
 from e2e_testing.harness.ptx import assemble
 from torch_kiln._runtime import hardware
@@ -246,7 +247,7 @@ class Tally(torch.nn.Module):
     ],
 )
 def test_the_state_of_a_loaded_model_stays_on_the_device(options, tmp_path, monkeypatch):
-    eager, path, moved = Tally(), tmp_path / "model.kiln", []
+    eager, path = Tally(), tmp_path / "model.kiln"
     torch_kiln.compile(Tally(), (torch.tensor([1, 2]),), **options).save(path)
     loaded = torch_kiln.load(path)
 
@@ -254,9 +255,7 @@ def test_the_state_of_a_loaded_model_stays_on_the_device(options, tmp_path, monk
         assert_matches(model(torch.tensor(index)), eager(torch.tensor(index)))
 
     call(loaded, 1, 2)
-    view, download = Device.view, Device.download
-    monkeypatch.setattr(Device, "view", lambda self, x: moved.append(x.nbytes) or view(self, x))
-    monkeypatch.setattr(Device, "download", lambda self, y, x: moved.append(x.nbytes) or download(self, y, x))
+    moved = copied_bytes(monkeypatch)
     call(loaded, 2, 3)
     with pytest.raises(torch_kiln.ExecutionError, match="index out of range"):
         loaded(torch.tensor([4, 500]))
@@ -273,7 +272,7 @@ def test_a_dropped_model_is_freed_with_its_device_in_use(tmp_path, monkeypatch):
     loaded(torch.tensor([1, 2]))
     program = loaded._main_program()
     (session,) = program.code._sessions.values()
-    owned = [session.context, *(x._held.buffer for x in program.residents)]
+    owned = [session.context, *(x._held.operand for x in program.residents)]
     released = set()
 
     @contextlib.contextmanager

@@ -3,6 +3,7 @@
 // environment, it interprets the kernels.
 #include "Machine.h"
 
+#include <array>
 #include <cstdint>
 #include <cstdio>
 #include <cstdlib>
@@ -143,6 +144,27 @@ Status launch(ptx::Program *kernel, unsigned x, unsigned y, unsigned z, unsigned
   return refuse(kernel->name + " has " + error.what());
 }
 
+/// CUDA_KERNEL_NODE_PARAMS_v1.
+struct KernelParameters {
+  ptx::Program *kernel;
+  std::array<unsigned, 7> sizes;
+  void **arguments;
+};
+
+/// It holds a copy of its arguments.
+struct Node {
+  explicit Node(const KernelParameters &given) : parameters(given) {
+    for (size_t at = 0; at < given.kernel->parameters.size(); ++at)
+      std::memcpy(&values.emplace_back(), given.arguments[at], given.kernel->parameters[at].bytes);
+  }
+
+  KernelParameters parameters;
+  std::vector<ptx::Bits> values;
+};
+
+/// A chain of kernels. The handle of one is its number, from 1.
+using Graph = std::vector<Node>;
+
 Status describe(Status, const char **text) {
   *text = "refused by the stand-in for CUDA";
   return Success;
@@ -205,6 +227,91 @@ Status cuCtxPopCurrent_v2(void **context) {
   return Success;
 }
 
+Status cuGetErrorString(Status status, const char **text) { return describe(status, text); }
+
+Status cuStreamSynchronize() { return Success; }
+
+Status cuMemcpyHtoDAsync_v2(char *target, const char *source, size_t bytes) {
+  return upload(target, source, bytes);
+}
+
+Status cuMemcpyDtoHAsync_v2(char *target, const char *source, size_t bytes) {
+  if (!isAllocated(source, bytes))
+    return refuse("a copy beyond its source");
+  std::memcpy(target, source, bytes);
+  return Success;
+}
+
+Status cuMemcpyAsync(char *target, const char *source, size_t bytes) {
+  return copy(target, source, bytes);
+}
+
+Status cuMemsetD8Async(char *target, uint8_t value, size_t count) {
+  return fill(target, value, count);
+}
+
+Status cuMemsetD16Async(char *target, uint16_t value, size_t count) {
+  return fill(target, value, count);
+}
+
+Status cuMemsetD32Async(char *target, uint32_t value, size_t count) {
+  return fill(target, value, count);
+}
+
+Status cuFuncGetParamInfo(const ptx::Program *kernel, size_t number, size_t *, size_t *bytes) {
+  if (number >= kernel->parameters.size())
+    return InvalidValue;
+  *bytes = kernel->parameters[number].bytes;
+  return Success;
+}
+
+Status cuGraphCreate(Graph **graph) {
+  *graph = new Graph;
+  return Success;
+}
+
+Status cuGraphAddKernelNode(size_t *node, Graph *graph, const size_t *after, size_t count,
+                            const KernelParameters *parameters) {
+  if (!graph->empty() && (count != 1 || *after != graph->size()))
+    return refuse("a kernel that does not wait for the one before");
+  graph->emplace_back(*parameters);
+  *node = graph->size();
+  return Success;
+}
+
+Status cuGraphInstantiateWithFlags(Graph **executable, const Graph *graph) {
+  *executable = new Graph(*graph);
+  return Success;
+}
+
+Status cuGraphExecKernelNodeSetParams(Graph *executable, size_t node,
+                                      const KernelParameters *parameters) {
+  executable->at(node - 1) = Node(*parameters);
+  return Success;
+}
+
+Status cuGraphLaunch(Graph *executable, void *stream) {
+  std::printf("launched a graph\n");
+  for (Node &node : *executable) {
+    std::vector<void *> arguments;
+    arguments.reserve(node.values.size());
+    for (ptx::Bits &value : node.values)
+      arguments.push_back(&value);
+    auto [x, y, z, width, height, depth, sharedBytes] = node.parameters.sizes;
+    if (Status status = launch(node.parameters.kernel, x, y, z, width, height, depth, sharedBytes,
+                               stream, arguments.data()))
+      return status;
+  }
+  return Success;
+}
+
+Status cuGraphDestroy(const Graph *graph) {
+  delete graph;
+  return Success;
+}
+
+Status cuGraphExecDestroy(const Graph *executable) { return cuGraphDestroy(executable); }
+
 /// Each function here leaves out the trailing arguments that it does not need.
 Status cuGetProcAddress(const char *name, void **function) {
   static const std::map<std::string, void *> served{
@@ -223,6 +330,7 @@ Status cuGetProcAddress(const char *name, void **function) {
       {"cuGetErrorName", entry(describe)},
       {"cuGetErrorString", entry(describe)},
       {"cuGetProcAddress", entry(cuGetProcAddress)},
+      {"cuGraphLaunch", entry(cuGraphLaunch)},
       {"cuLaunchHostFunc", entry(+[](void *, void (*call)(void *), void *data) {
          call(data);
          return Success;

@@ -9,7 +9,7 @@ from typing import Any
 from .._compiler.backend import cache
 from .._compiler.backend.targets import toolchain_for
 from .._runtime import hardware
-from .._runtime.devices import open_device
+from .._runtime.opening import open_device
 from .._support import kiln_opt
 from ..errors import KilnError
 

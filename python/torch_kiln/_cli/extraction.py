@@ -7,7 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from .._runtime import arrays
-from .._runtime.code import PARAMETER_SCOPE, Code, converted
+from .._runtime.code import PARAMETER_SCOPE, Code
+from .._runtime.convention import converted
 from .._runtime.devices import LOCAL_MEMORY_FLAG
 from .._runtime.formulas import evaluate
 from .._runtime.interface import DynamicSize, Interface, TensorParameter

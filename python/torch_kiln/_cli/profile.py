@@ -14,10 +14,11 @@ from typing import Any
 import iree.runtime
 
 from .._runtime import arrays
-from .._runtime.code import PARAMETER_SCOPE, Call, Code, converted, observed_calls
+from .._runtime.code import PARAMETER_SCOPE, Call, Code, observed_calls
+from .._runtime.convention import converted
 from .._runtime.devices import cpu_flags
+from .._runtime.gpu.resident import Resident
 from .._runtime.hardware import thread_count
-from .._runtime.resident import Resident
 from ..errors import ArgumentError, ExecutionError, KilnError
 from .extraction import device_flag
 

@@ -12,7 +12,7 @@ from .._frontend.capture.storages import nodes_within
 from .._frontend.capture.weights import Weight
 from .._frontend.importer import new_context
 from .._runtime.arrays import as_real
-from .._runtime.code import converted
+from .._runtime.convention import converted
 from .._support.generic_ir import printed
 
 # The op that makes a constant, and the attribute that holds its value.

@@ -1,6 +1,5 @@
 """Asks the CPU and the GPUs' drivers what they can do."""
 
-import contextlib
 import contextvars
 import ctypes
 import functools
@@ -9,7 +8,6 @@ import os
 import platform
 import struct
 import sys
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -120,26 +118,6 @@ def cuda_gpus() -> list[CudaGpu]:
         driver.cuDeviceGetAttribute(ctypes.byref(minor), 76, device)
         gpus.append(CudaGpu(name.value.decode(errors="replace"), major.value * 10 + minor.value))
     return gpus
-
-
-@functools.cache
-def _primary_context(ordinal: int) -> tuple[Any, ctypes.c_void_p]:
-    driver, device, context = ctypes.CDLL("libcuda.so.1"), ctypes.c_int(), ctypes.c_void_p()
-    driver.cuDeviceGet(ctypes.byref(device), ordinal)
-    if status := driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), device):
-        raise DeviceError(f"cannot use GPU {ordinal} (CUDA status {status}); check nvidia-smi")
-    return driver, context
-
-
-@contextlib.contextmanager
-def cuda_context(ordinal: int) -> Iterator[None]:
-    """IREE works in whatever context the thread has, and torch's current device must not change."""
-    driver, context = _primary_context(ordinal)
-    driver.cuCtxPushCurrent_v2(context)
-    try:
-        yield
-    finally:
-        driver.cuCtxPopCurrent_v2(ctypes.byref(ctypes.c_void_p()))
 
 
 @dataclass(frozen=True)

@@ -12,9 +12,9 @@ from ..errors import ArgumentError, ExecutionError, KilnError
 from . import arrays
 from .arrays import Array, Place
 from .code import Code, Views
+from .gpu.resident import Resident
 from .hardware import Target
 from .interface import Interface, Symbols
-from .resident import Resident
 from .results import Spare, are_large
 
 
@@ -97,8 +97,10 @@ class Plan:
         self._is_plain = all(self._makers) and not (needs_more or self._has_complex)
 
     def _run_on_parts(self, inputs: Sequence[Array], outputs: list[Array | None]) -> None:
-        written = list(map(_as_parts, outputs))
-        self._code(list(map(_as_parts, inputs)), written, self._ordinal)
+        # An output that overwrites an input must stay the same object.
+        views = {id(array): _as_parts(array) for array in (*inputs, *outputs)}
+        written = [views[id(array)] for array in outputs]
+        self._code([views[id(array)] for array in inputs], written, self._ordinal)
         for index, (shape, dtype) in enumerate(self._outputs):
             if shape is None and arrays.is_complex(dtype):
                 parts: Array = written[index]

@@ -13,12 +13,12 @@ import numpy as np
 from ..errors import ArgumentError, FileError, KilnError
 from . import arrays, container
 from .code import Code
+from .gpu.resident import Resident
 from .hardware import Target
 from .interface import ConstantParameter, Container, DynamicSize, Interface, Output, Path, TensorParameter
 from .manifest import Generation, require_agreement, require_form
 from .nesting import TreeResults, constant_as_json, constant_from_json
 from .program import Program
-from .resident import Resident
 
 Json = dict[str, Any]
 

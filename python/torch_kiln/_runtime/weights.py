@@ -9,7 +9,8 @@ import numpy as np
 
 from . import arrays
 from .arrays import DTYPE_OF_ELEMENT, Array
-from .code import Code, converted
+from .code import Code
+from .convention import converted
 
 # IREE's compile time is quadratic in the number of a function's results.
 PREPARED_AT_ONCE = 256

@@ -8,7 +8,6 @@ from typing import Any
 
 import iree.runtime as iree
 
-from . import arrays
 from .devices import Device
 
 
@@ -29,33 +28,26 @@ class Workspace:
     def __init__(self, device: Device, context: Any, size_function: Any) -> None:
         self._device, self._context, self._size_function = device, context, size_function
         self._shapes: list[Any] | None = None
-        self._free, self._placeholder = _free_blocks(device), self._allocate(1)
+        self._free, self._placeholder = _free_blocks(device), self._device.allocate(1)
         self.size = 1
         # The programs that remain may need less.
         weakref.finalize(self, self._free.clear).atexit = False
 
-    def _allocate(self, size: int) -> Any:
-        return self._device.buffer_for(arrays.empty((size,), "uint8"))
-
-    def _measure(self, passed: Sequence[Any]) -> None:
+    def measure(self, passed: Sequence[Any]) -> None:
+        """Makes it large enough for a call with these other arguments."""
         shapes = [x.shape for x in passed if isinstance(x, iree.HalBufferView)]
         if shapes != self._shapes:
             answer = iree.VmVariantList(1)
             self._context.invoke(self._size_function, argument_list([*passed, self._placeholder]), answer)
             self.size, self._shapes = max(self.size, answer.get_variant(0)), shapes
 
-    def _take(self) -> Any:
+    def take(self) -> Any:
+        """Nothing else uses the block until it is given back."""
         try:
             block = self._free.pop()
         except IndexError:
-            return self._allocate(self.size)
-        return block if block.byte_length() >= self.size else self._allocate(self.size)
+            return self._device.allocate(self.size)
+        return block if block.byte_length() >= self.size else self._device.allocate(self.size)
 
-    def invoke(self, function: Any, passed: Sequence[Any], results: Any) -> None:
-        """`passed` are the call's other arguments."""
-        self._measure(passed)
-        block = self._take()
-        try:
-            self._context.invoke(function, argument_list([*passed, block]), results)
-        finally:
-            self._free.append(block)
+    def give_back(self, block: Any) -> None:
+        self._free.append(block)
