@@ -11,12 +11,12 @@ import torch
 from .. import cases  # noqa: F401
 from ..harness.framework import CASES
 from ..harness.outcome import Outcome, outcome_of
-from ..harness.tiles import TILES, forcing
+from ..harness.tiles import ATTENTION_TILES, TILES, forcing
 from ..harness.workers import results
 from ..models.workloads import WORKLOADS
 from .pack import compiled_for, pack_case, pack_model, pack_runner
 from .race import Compiled
-from .tiles import Contractions, draw_seed
+from .tiles import Attentions, Contractions, draw_seed
 
 _DTYPES, _PARTS = ("float32", "float16"), (1, 3, 8)
 
@@ -30,14 +30,20 @@ def _pack(options: argparse.Namespace, folder: str, name: str) -> None:
     targets = {"cuda": options.cuda, "vulkan": options.vulkan}
     (path := options.folder / folder / f"{name}.xz").parent.mkdir(exist_ok=True)
     if folder == "cases":
-        pack_case(path, CASES[name], targets)
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+            pack_case(path, CASES[name], targets)
         return
     torch.manual_seed(0)
     kind, dtype = name.split("-")
     if folder == "tiles":
         cuda = functools.partial(_with_tile, options.cuda, int(kind))
         compilers = {f"{parts} parts": functools.partial(cuda, parts) for parts in _PARTS}
-        pack_model(path, Contractions(), draw_seed, getattr(torch, dtype), compilers)
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+            pack_model(path, Contractions(), draw_seed, getattr(torch, dtype), compilers)
+    elif kind == "attention":
+        compilers = {f"tile {n}": functools.partial(_with_tile, options.cuda, n, 0) for n in (0, *ATTENTION_TILES)}
+        compilers["vulkan"] = functools.partial(compiled_for, backend="vulkan", target=options.vulkan)
+        pack_model(path, Attentions(), draw_seed, getattr(torch, dtype), compilers)
     else:
         compilers = {x: functools.partial(compiled_for, backend=x, target=targets[x]) for x in targets}
         pack_model(path, WORKLOADS[kind].load(), WORKLOADS[kind].draw_input, getattr(torch, dtype), compilers)
@@ -57,7 +63,7 @@ def main() -> None:
     options = parser.parse_args()
 
     pack_runner(options.folder, options.python)
-    jobs = [("models", f"{name}-{dtype}") for name in WORKLOADS for dtype in _DTYPES]
+    jobs = [("models", f"{name}-{dtype}") for name in (*WORKLOADS, "attention") for dtype in _DTYPES]
     jobs += [("tiles", f"{tile}-{dtype}") for tile in TILES for dtype in _DTYPES]
     jobs += [("cases", name) for name in CASES]
     jobs = [job for job in jobs if re.search(options.only, "/".join(job))]

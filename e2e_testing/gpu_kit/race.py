@@ -20,7 +20,7 @@ from torch_kiln._runtime.weights import CodeWithoutWeights
 from ..benchmark.timing import median_seconds, timed
 from ..harness.matching import relative_error
 
-# In 16 bits, twice eager's own error is allowed instead.
+# In 16 bits or TF32, twice eager's own error is allowed instead.
 _MOST_ERROR = 1e-4
 _SECONDS_PER_TURN, _TURNS, _PROFILED_CALLS, _MOST_SECONDS = 0.05, 4, 5, 90
 
@@ -124,8 +124,7 @@ class ModelJob:
             seconds = median_seconds(calls, _TURNS, each=max(int(_SECONDS_PER_TURN / slowest), 3))
             on_cuda = [x for x in calls if place == "cuda" and x != "vulkan" and "kernels" in engines]
             kernels = {name: _kernels(calls[name]) for name in on_cuda}
-        is_narrow = self.graph is not self.in_float32
-        most = max(_MOST_ERROR, 2 * errors["eager"] * is_narrow)
+        most = max(_MOST_ERROR, 2 * errors["eager"])
         wrong = [name for name in self.compiled if name in errors and not errors[name] <= most]
         return {
             "status": "wrong" if wrong else "pass",

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import pytest
+import torch
 
 from torch_kiln import DeviceError
 from torch_kiln._compiler.backend import build
@@ -46,6 +47,13 @@ def validated_shaders() -> Iterator[None]:
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(build, "compile_module", compile_and_validate)
+        yield
+
+
+@pytest.fixture(autouse=True, scope="session")
+def convolutions_without_tf32() -> Iterator[None]:
+    """Results on CUDA are compared with eager's on the CPU."""
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         yield
 
 

@@ -13,36 +13,12 @@ import torch_kiln
 from torch_kiln._compiler.backend.targets import CPUS
 
 from ..harness.matching import assert_matches
-
-attend = F.scaled_dot_product_attention
+from ..models.attention_forms import attend, draw_operands, every_form
 
 
 def _kernels(compiled):
     source = zlib.decompress(compiled._main_program().code.source).decode()
     return set(re.findall(r"entry_points = \[@([a-z_]+?)_[\dD]", source))
-
-
-def _repeated(x, times):
-    return x[:, :, None].expand(-1, -1, times, -1, -1).flatten(1, 2)
-
-
-def _masks(batch, queries, keys):
-    """Left padding, a window that ends before the last key, and a query that sees nothing."""
-    key, end = torch.arange(keys), torch.arange(queries)[:, None] + keys // 2
-    seen = (key <= end) & (key > end - 150) & (key >= 70 * torch.arange(batch)[:, None, None, None])
-    seen[-1, 0, -1] = False
-    return seen, torch.where(seen, torch.randn(batch, 6, queries, keys), torch.finfo().min)
-
-
-def _forms(q, k, v, seen, bias):
-    return (
-        attend(q, k, v, enable_gqa=True),
-        attend(q, k, v, is_causal=True, scale=0.7 / q.size(3) ** 0.5, enable_gqa=True),
-        attend(q, _repeated(k, 3), _repeated(v, 3), seen),
-        attend(q, k, v, bias, enable_gqa=True),
-        attend(q, _repeated(k, 3), _repeated(v, 3), bias, is_causal=True),
-        attend(q, k, v, seen[:, :, :1], enable_gqa=True),
-    )
 
 
 @pytest.mark.parametrize(
@@ -63,10 +39,9 @@ def test_masks_and_grouped_heads(like, batch, queries, keys, depth, monkeypatch)
     """LLVM splits or joins the vectors, so the tiles for any CPU run on this one."""
     for own, cpu in CPUS.items():
         monkeypatch.setitem(CPUS, own, dataclasses.replace(CPUS[like], features=cpu.features))
-    inputs = (torch.randn(batch, 6, queries, depth), *torch.randn(2, batch, 2, keys, depth))
-    inputs += _masks(batch, queries, keys)
-    compiled = torch_kiln.compile(_forms, inputs)
-    assert_matches(compiled(*inputs), _forms(*inputs))
+    inputs = draw_operands(batch, queries, keys, depth)
+    compiled = torch_kiln.compile(every_form, inputs)
+    assert_matches(compiled(*inputs), every_form(*inputs))
     assert "flash_attention" in _kernels(compiled) and not {"contract", "copy", "pack"} & _kernels(compiled)
 
 

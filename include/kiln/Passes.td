@@ -35,6 +35,10 @@ def ScaleAfterMatmul : Pass<"torch-scale-after-matmul", "mlir::func::FuncOp"> {
   let summary = "Apply the scales of activations that were quantised by rows to a matmul's result instead";
 }
 
+def MergeProjections : Pass<"torch-merge-projections", "mlir::func::FuncOp"> {
+  let summary = "Compute three or more linear layers of the same input, such as attention's, as one matmul";
+}
+
 def KeepWhole : Pass<"torch-keep-whole", "mlir::func::FuncOp"> {
   let summary = "Mark the attention, and the writes to parts of state, that become ops of the kiln dialect";
 }

@@ -10,17 +10,6 @@ namespace kiln {
 
 // IREE computes bfloat16 in float32, and drops the rounding between two ops. It keeps bit
 // operations.
-
-static Scalar roundToBFloat16(ImplicitLocOpBuilder &b, Scalar x) {
-  Scalar bits = x.bitcast(b.getIntegerType(32, false));
-  auto upperHalf = [](Scalar word) { return word.apply<arith::ShRUIOp>(word.like(16)); };
-  Scalar rounded = upperHalf(bits + 0x7fff + (upperHalf(bits) & bits.like(1)));
-  return x.isNaN()
-      .select(bits.like(0x7fc0), rounded)
-      .to(b.getIntegerType(16, false))
-      .bitcast(b.getBF16Type());
-}
-
 static Scalar castThroughFloat32(ImplicitLocOpBuilder &b, Operation *op, Scalar x) {
   Type to = op->getResult(0).getType(), wide = b.getF32Type();
   auto cast = [&](Scalar value, Type type) {

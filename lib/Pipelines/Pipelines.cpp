@@ -162,14 +162,20 @@ static void buildCpuPipeline(OpPassManager &pm, const CodegenOptions &options) {
 }
 
 static void buildGpuPipeline(OpPassManager &pm, const CodegenOptions &options) {
+  if (!options.fromTosa) {
+    pm.addNestedPass<func::FuncOp>(createKeepWhole());
+    pm.addNestedPass<func::FuncOp>(createCSEPass());
+    pm.addNestedPass<func::FuncOp>(createMergeProjections());
+  }
   (options.fromTosa ? addTosaToLinalg : addLinalgToRun)(pm);
   pm.addNestedPass<func::FuncOp>(createNarrowContractions());
-
   addCleanup(pm);
   if (!options.fromTosa)
     pm.addPass(createHoistWeightWork({.keepViews = true, .keepHalves = true}));
   pm.addPass(createRefuseMissingTypes());
   addSimplification(pm);
+  if (!options.fromTosa)
+    pm.addNestedPass<func::FuncOp>(createUpdateInPlace());
   addGroups(pm);
   addCleanup(pm);
   if (!options.fromTosa)

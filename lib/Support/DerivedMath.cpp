@@ -42,6 +42,16 @@ Scalar float32Exp(ImplicitLocOpBuilder &b, Scalar x) {
   return fusedPolynomial(rest, kSeries) * factor(half) * factor(both - half);
 }
 
+Scalar roundToBFloat16(ImplicitLocOpBuilder &b, Scalar x) {
+  Scalar bits = x.bitcast(b.getIntegerType(32, false));
+  auto upperHalf = [](Scalar word) { return word.apply<arith::ShRUIOp>(word.like(16)); };
+  Scalar rounded = upperHalf(bits + 0x7fff + (upperHalf(bits) & bits.like(1)));
+  return x.isNaN()
+      .select(bits.like(0x7fc0), rounded)
+      .to(b.getIntegerType(16, false))
+      .bitcast(b.getBF16Type());
+}
+
 Scalar widenBFloat16(ImplicitLocOpBuilder &b, Scalar x) {
   Scalar bits = x.bitcast(b.getIntegerType(16, false)).to(b.getIntegerType(32, false));
   return bits.apply<arith::ShLIOp>(bits.like(16)).bitcast(b.getF32Type());

@@ -212,7 +212,7 @@ private:
     }
   }
 
-  /// m16n8k16 for 16 bits and m16n8k32 for 8, by the manual's figures of their fragments.
+  /// m16n8k8 for TF32, m16n8k16 for 16 bits and m16n8k32 for 8, by the manual's figures of their fragments.
   static void multiplyMatrices(Warp warp, const Instruction &op) {
     Type sum = op.types[0], element = op.types[1];
     size_t each = 32 / element.width;
@@ -220,6 +220,7 @@ private:
       size_t number = operand == 1 ? index / 8 + k / (4 * each) * 2 : k / (4 * each);
       Bits bits = warp[index % 8 * 4 + k / each % 4].slots[op.operands[operand].slots[number]];
       bits >>= k % each * element.width;
+      bits &= each == 1 ? 0xffffe000 : ~Bits{0};
       return isFloat(element) ? floatOf(bits, element)
                               : static_cast<double>(integerOf(bits, element));
     };

@@ -20,7 +20,8 @@ Scalar polynomial(Scalar x, int count, function_ref<double(int)> coefficient);
 Scalar fusedPolynomial(Scalar x, ArrayRef<double> coefficients);
 /// Unlike IREE's, it gives subnormal results.
 Scalar float32Exp(ImplicitLocOpBuilder &b, Scalar x);
-/// By bit operations.
+/// These two work by bit operations.
+Scalar roundToBFloat16(ImplicitLocOpBuilder &b, Scalar x);
 Scalar widenBFloat16(ImplicitLocOpBuilder &b, Scalar x);
 Scalar magnitude(Scalar x);
 Scalar withSignOf(Scalar value, Scalar sign);

@@ -18,6 +18,9 @@ using Ints = SmallVector<int64_t>;
 constexpr StringLiteral kMayBeEmptyAttribute = "kiln.may_be_empty";
 /// Marks an op that becomes one op of the kiln dialect, instead of upstream ones.
 constexpr StringLiteral kWholeAttribute = "kiln.whole";
+/// Marks a matmul or convolution that may round its float32 operands to TF32. In linalg, its
+/// multiplication has the flag `afn` instead.
+constexpr StringLiteral kTf32Attribute = "kiln.tf32";
 
 /// The values that replace an op's results, or the reason why there are none.
 /// A value may be null if its result is unused.

@@ -1,34 +1,13 @@
-// The kernels of kiln.attention. Both go through the keys in blocks, and rescale what they have
-// summed whenever a block raises the highest score so far: the online softmax of flash attention.
+// The kernels of kiln.attention on a CPU.
 #pragma once
 
 #include "kiln/Codegen/CPU/Schedule.h"
 #include "kiln/Codegen/CPU/Vectors.h"
+#include "kiln/Codegen/Common/FlashAttention.h"
 
 namespace kiln {
 
 constexpr int64_t kKeysPerBlock = 64;
-
-/// What the host knows of the op. The views have strides for the batch, the head, the position and
-/// the feature, or for a mask the key.
-struct FlashAttention {
-  FlashAttention(const KernelContext &context, AttentionOp op);
-  SmallVector<iree::Buffer> inputs() const;
-  std::string sizes() const;
-
-  View query, key, value;
-  std::optional<View> mask;
-  SmallVector<View, 2> bounds;
-  /// Without a value.
-  iree::Buffer result;
-  Size batches, queries, keys;
-  /// So many query heads share each of the keys' heads.
-  int64_t heads, group;
-  /// The features of a key, and of a value.
-  int64_t depth, width;
-  double scale;
-  bool isCausal, isHeadsFirst;
-};
 
 /// What the two kernels share.
 class FlashCode : protected VectorCode {

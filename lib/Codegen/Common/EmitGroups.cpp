@@ -8,7 +8,7 @@ namespace kiln {
 /// Nothing if the target has no kernel for the group.
 static Values emitGroup(const KernelContext &context, Operation *planned) {
   if (auto attention = dyn_cast<AttentionOp>(planned))
-    return context.target().isCpu() ? emitOnCpu(context, attention) : Values();
+    return context.target().isCpu() ? emitOnCpu(context, attention) : emitOnGpu(context, attention);
   auto op = cast<GroupOp>(planned);
   Views &views = context.views;
   auto parts = llvm::to_vector(op.getBody()->getOps<GroupOp>());

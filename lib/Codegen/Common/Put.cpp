@@ -62,10 +62,10 @@ Value emitPut(const KernelContext &context, PutOp put) {
   if (condition)
     inputs.push_back(views.buffer(condition));
 
-  // Each work item goes through all of the ordered dimensions, and through the last one.
+  // Each work item goes through all of the ordered dimensions, and on a CPU through the last one.
   Shape shape = views.shape(put.getValues());
   auto first = static_cast<int64_t>(put.getOrdered());
-  int64_t end = std::max(first, std::ssize(shape) - 1);
+  int64_t end = std::max(first, std::ssize(shape) - context.target().isCpu());
   Shape spread(shape.begin() + first, shape.begin() + end);
   Size cost = product(ArrayRef(shape).take_front(first)) * product(ArrayRef(shape).drop_front(end));
   auto emit = [&](iree::KernelBody &b, const Shape &place) {

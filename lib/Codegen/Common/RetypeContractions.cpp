@@ -82,24 +82,39 @@ static linalg::GenericOp wideningOf(Value tensor) {
              : nullptr;
 }
 
-static void narrow(linalg::LinalgOp op) {
+/// Makes `op` widen one of its inputs itself.
+static void widenWithin(linalg::LinalgOp op, unsigned index, linalg::GenericOp widening) {
+  ImplicitLocOpBuilder b(op.getLoc(), op);
+  op->setOperand(index, viewedFrom(b, widening.getOperand(0), op->getOperand(index)));
+  BlockArgument argument = op.getBlock()->getArgument(index);
+  b.setInsertionPointToStart(op.getBlock());
+  auto wide = arith::ExtFOp::create(b, argument.getType(), argument);
+  argument.replaceAllUsesExcept(wide, wide);
+  argument.setType(getElementTypeOrSelf(widening.getOperand(0)));
+}
+
+static void narrowContraction(linalg::LinalgOp op) {
   if (!isContraction(op))
     return;
   std::array widenings{wideningOf(op->getOperand(0)), wideningOf(op->getOperand(1))};
   auto narrowType = [](linalg::GenericOp x) { return getElementTypeOrSelf(x.getOperand(0)); };
-  if (!widenings[0] || !widenings[1] || narrowType(widenings[0]) != narrowType(widenings[1]))
-    return;
-  ImplicitLocOpBuilder b(op.getLoc(), op);
-  for (unsigned index : {1, 0}) {
-    b.setInsertionPoint(op);
-    linalg::GenericOp own = widenings[index];
-    op->setOperand(index, viewedFrom(b, own.getOperand(0), op->getOperand(index)));
-    BlockArgument argument = op.getBlock()->getArgument(index);
-    b.setInsertionPointToStart(op.getBlock());
-    auto widening = arith::ExtFOp::create(b, argument.getType(), argument);
-    argument.replaceAllUsesExcept(widening, widening);
-    argument.setType(narrowType(own));
-  }
+  if (widenings[0] && widenings[1] && narrowType(widenings[0]) == narrowType(widenings[1]))
+    for (unsigned index : {1, 0})
+      widenWithin(op, index, widenings[index]);
+}
+
+/// A norm reads its input several times, so no fusion would save the kernel that widens it.
+static void narrowReductions(func::FuncOp function) {
+  DenseSet<Operation *> reduced;
+  function.walk([&](linalg::GenericOp op) {
+    if (op.getNumDpsInputs() == 1 && op.getNumReductionLoops() > 0)
+      reduced.insert(wideningOf(op.getOperand(0)));
+  });
+  function.walk([&](linalg::GenericOp op) {
+    for (unsigned index : llvm::seq<unsigned>(isView(op) ? 0 : op.getNumDpsInputs()))
+      if (auto widening = wideningOf(op.getOperand(index)); widening && reduced.contains(widening))
+        widenWithin(op, index, widening);
+  });
 }
 
 /// Whether a float in the body of an op is an int8.
@@ -165,7 +180,10 @@ struct MultiplyLevels : impl::MultiplyLevelsBase<MultiplyLevels> {
 };
 
 struct NarrowContractions : impl::NarrowContractionsBase<NarrowContractions> {
-  void runOnOperation() override { getOperation().walk(narrow); }
+  void runOnOperation() override {
+    getOperation().walk(narrowContraction);
+    narrowReductions(getOperation());
+  }
 };
 
 struct WidenBytes : impl::WidenBytesBase<WidenBytes> {

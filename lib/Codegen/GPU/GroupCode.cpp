@@ -2,17 +2,6 @@
 
 namespace kiln {
 
-static bool isMultiple(const Size &size, int64_t number) {
-  Factors whole, part;
-  whole.multiply(size);
-  part.multiply(number);
-  return whole.divide(part);
-}
-
-int64_t runLength(const Size &extent, int64_t most) {
-  return isMultiple(extent, most) ? most : runLength(extent, most / 2);
-}
-
 bool hasAlignedRuns(const ContractionGroup &group, const View &view, int64_t loop, int64_t length) {
   return view.strides[loop].is(1) && isMultiple(view.offset, length) &&
          llvm::all_of(llvm::seq(std::ssize(view.strides)), [&](int64_t other) {

@@ -5,10 +5,6 @@
 
 namespace kiln {
 
-/// A thread works on runs: so many steps of one loop that it can read them with one instruction.
-/// This is the longest, up to the power of two `most`, that divides the loop.
-int64_t runLength(const Size &extent, int64_t most);
-
 /// Whether each run along `loop` is contiguous, and starts at a multiple of its length.
 bool hasAlignedRuns(const ContractionGroup &group, const View &view, int64_t loop, int64_t length);
 

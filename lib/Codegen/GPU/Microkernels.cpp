@@ -54,6 +54,8 @@ struct MmaSync : Multiplier {
                        VectorType::get({4, 1}, b.getI32Type()),
                        {{"numTiles", b.getI32IntegerAttr(4)}, {"transpose", b.getBoolAttr(false)}})
             ->getResult(0);
+    if (team.operand.isF32())
+      blocks = roundedToTf32(b, blocks);
     auto fragment = [&](int64_t start, int64_t count) -> Value {
       Value part = vector::ExtractStridedSliceOp::create(b, blocks, ArrayRef(start),
                                                          ArrayRef(count), ArrayRef<int64_t>{1});
@@ -64,10 +66,13 @@ struct MmaSync : Multiplier {
   }
 
   Values multiply(const Team &team, Values sums, ValueRange lhs, ValueRange rhs) const override {
-    Attribute shape = team.b.getI64ArrayAttr({16, 8, words * elementsInWord(team.operand)});
+    NamedAttrList attributes;
+    attributes.set("mmaShape", team.b.getI64ArrayAttr({16, 8, words * elementsInWord(team.operand)}));
+    if (team.operand.isF32())
+      attributes.set("tf32Enabled", team.b.getUnitAttr());
     for (auto [half, columns] : llvm::zip(sums, rhs))
       half = iree::createOp(team.b, "nvgpu.mma.sync", {lhs[0], columns, half}, sumsType(team),
-                            {{"mmaShape", shape}})
+                            attributes)
                  ->getResult(0);
     return sums;
   }
@@ -84,6 +89,21 @@ struct MmaSync : Multiplier {
                    first + (at[0] + row * 8) * stride + half * 8 + at[1] * 2);
       }
     }
+  }
+
+  /// The instruction would cut the low bits off, which makes every sum a little too small.
+  static Value roundedToTf32(iree::KernelBody &b, Value blocks) {
+    Values words;
+    for (int64_t block : llvm::seq(4)) {
+      Value word = vector::ExtractOp::create(b, blocks, ArrayRef<int64_t>{block, 0});
+      Value number = arith::BitcastOp::create(b, b.getF32Type(), word);
+      words.push_back(iree::createOp(b, "llvm.call_intrinsic", number, b.getI32Type(),
+                                     {{"intrin", b.getStringAttr("llvm.nvvm.f2tf32.rna")},
+                                      {"op_bundle_sizes", b.getDenseI32ArrayAttr({})},
+                                      {"operandSegmentSizes", b.getDenseI32ArrayAttr({1, 0})}})
+                          ->getResult(0));
+    }
+    return vector::FromElementsOp::create(b, cast<VectorType>(blocks.getType()), words);
   }
 
   static VectorType sumsType(const Team &team) { return VectorType::get({2, 2}, team.sum); }
@@ -130,6 +150,38 @@ struct CooperativeMatrix : Multiplier {
 
 } // namespace
 
+Values TeamBlocks::zeros() const {
+  Values sums, fragment = step.zeros(team);
+  for (int64_t block = 0; block < rows.count * columns.count; ++block)
+    sums.append(fragment);
+  return sums;
+}
+
+void TeamBlocks::multiply(Values &sums, const Size &lhs, const Size &rhs, int64_t stride) const {
+  auto left = llvm::map_to_vector(llvm::seq(rows.count), [&](int64_t row) {
+    return step.load(team, Side::Lhs, lhs + rows.blockOf(row) * (step.mr * stride), stride);
+  });
+  size_t size = sums.size() / (rows.count * columns.count);
+  for (int64_t column : llvm::seq(columns.count)) {
+    Values right =
+        step.load(team, Side::Rhs, rhs + columns.blockOf(column) * (step.nr * stride), stride);
+    for (int64_t row : llvm::seq(rows.count)) {
+      auto own = MutableArrayRef(sums).slice((row * columns.count + column) * size, size);
+      llvm::copy(step.multiply(team, Values(own), left[row], right), own.begin());
+    }
+  }
+}
+
+void TeamBlocks::store(const Values &sums, const Size &first, int64_t stride, int64_t firstRow,
+                       int64_t count) const {
+  size_t size = sums.size() / (rows.count * columns.count);
+  for (int64_t row : llvm::seq(count))
+    for (int64_t column : llvm::seq(columns.count))
+      step.store(team, ArrayRef(sums).slice(((firstRow + row) * columns.count + column) * size, size),
+                 first + rows.blockOf(row) * (step.mr * stride) + columns.blockOf(column) * step.nr,
+                 stride);
+}
+
 ArrayRef<GpuMicrokernel> gpuMicrokernels() {
   static const MultiplyAdd multiplyAdd;
   static const MmaSync mmaSync;
@@ -138,6 +190,7 @@ ArrayRef<GpuMicrokernel> gpuMicrokernels() {
       {"mma_f16", "mma_sync", "f16", "f32", &mmaSync, 512},
       {"mma_bf16", "mma_sync", "bf16", "f32", &mmaSync, 512},
       {"mma_i8", "mma_sync", "i8", "i32", &mmaSync, 512},
+      {"mma_tf32", "mma_sync", "f32", "f32", &mmaSync, 512, true},
       {"cooperative_f16", "cooperative_matrix", "f16", "f32", &cooperativeMatrix, 512},
       {"f32", "", "f32", "f32", &multiplyAdd, 128},
       {"i32", "", "i32", "i32", &multiplyAdd, 64},

@@ -140,11 +140,13 @@ std::optional<GpuSchedule> GpuSchedule::of(const ContractionGroup &group, Target
   ArrayRef<GpuTile> tiles = kGpuTiles;
   if (size_t forced = target.getForcedTile())
     tiles = tiles.take_front(forced).drop_front(std::min(forced - 1, tiles.size()));
+  auto product = combinerOf(*group.reduction->body)->getOperand(1).getDefiningOp<arith::MulFOp>();
+  bool mayRound = product && product.getFastmath() == arith::FastMathFlags::afn;
   for (const GpuMicrokernel &kernel : gpuMicrokernels()) {
     s.kernel = &kernel;
     s.factors = {withType((*factors)[0], kernel.operand), withType((*factors)[1], kernel.operand)};
     if (!s.factors[0] || !s.factors[1] || withType((*factors)[0], kernel.sum) != (*factors)[0] ||
-        !(kernel.feature.empty() || target.has(kernel.feature)))
+        (kernel.rounds && !mayRound) || !(kernel.feature.empty() || target.has(kernel.feature)))
       continue;
     SmallVector<GpuSchedule, 0> choices;
     for (const GpuTile &tile : tiles) {

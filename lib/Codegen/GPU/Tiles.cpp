@@ -11,12 +11,13 @@ class WorkgroupTile {
 public:
   WorkgroupTile(const GroupCode &code, const GpuSchedule &s, Workgroup &workgroup)
       : code(code), b(code.b), s(s), tile(s.tile), workgroup(workgroup),
-        step(*s.kernel->multiplier), rowBlocks(tile.rows / tile.rowTeams / step.mr),
-        columnBlocks(tile.columns / tile.columnTeams / step.nr),
+        step(*s.kernel->multiplier),
         sumStride(tile.columns + kChunkWords), passRows(tile.rows),
         place(b.unflatten(workgroup.thread,
                           {tile.kTeams, tile.rowTeams, tile.columnTeams, step.lanes(b.target)})),
-        team{b, place[3], {}, s.factors[0].getType(), code.group.initial.getType()} {
+        team{b, place[3], {}, s.factors[0].getType(), code.group.initial.getType()},
+        blocks{step, team, {place[1], tile.rowTeams, tile.rows / tile.rowTeams / step.mr},
+               {place[2], tile.columnTeams, tile.columns / tile.columnTeams / step.nr}} {
     // Asynchronous copies run several stages ahead.
     if (b.target.has("async_copy"))
       stages = std::clamp<int64_t>(b.target.getSharedMemoryBytes() / 4 / tile.stageWords(), 2,
@@ -41,7 +42,8 @@ public:
     if (!s.parts.is(1))
       at.back() = item[0];
     for (int64_t row = 0; row < tile.rows; row += passRows) {
-      storeSums(sums, row);
+      int64_t height = tile.rowTeams * step.mr;
+      blocks.store(sums, place[0] * passRows * sumStride, sumStride, row / height, passRows / height);
       workgroup.barrier();
       finish(at, firstRow + row, firstColumn);
       workgroup.barrier();
@@ -50,15 +52,6 @@ public:
 
 private:
   int64_t sumWords() const { return tile.kTeams * passRows * sumStride; }
-  /// Where a team's blocks start. Those of the teams alternate.
-  Size rowOf(int64_t block) const { return (place[1] + block * tile.rowTeams) * step.mr; }
-  Size columnOf(int64_t block) const { return (place[2] + block * tile.columnTeams) * step.nr; }
-
-  /// The fragment of one block among a team's `sums`.
-  MutableArrayRef<Value> fragment(Values &sums, int64_t row, int64_t column) const {
-    size_t size = sums.size() / (rowBlocks * columnBlocks);
-    return MutableArrayRef(sums).slice((row * columnBlocks + column) * size, size);
-  }
 
   /// The stages take turns in shared memory, so one barrier for each is enough.
   Values sumAlongK(const std::array<StageLoader, 2> &loaders, const Size &firstK,
@@ -80,10 +73,9 @@ private:
     };
     for (int64_t stage : llvm::seq(stages - 1))
       copy(stage);
-    Values start = fetch(0), zeros = step.zeros(team);
+    Values start = fetch(0);
     size_t fetches = start.size();
-    for (int64_t block = 0; block < rowBlocks * columnBlocks; ++block)
-      start.append(zeros);
+    start.append(blocks.zeros());
 
     auto body = [&](OpBuilder &, Location, Value index, ValueRange carried) {
       Size stage(b, index);
@@ -111,28 +103,8 @@ private:
   void multiplyStage(Values &sums, const Size &stage) const {
     for (int64_t word = 0; word < tile.words; word += tile.kTeams * step.words) {
       Size first = stage + place[0] * step.words + word;
-      auto load = [&](Side side, const Size &row) {
-        return step.load(team, side, first + row * tile.stride(), tile.stride());
-      };
-      auto lhs = llvm::map_to_vector(llvm::seq(rowBlocks),
-                                     [&](int64_t row) { return load(Side::Lhs, rowOf(row)); });
-      for (int64_t column : llvm::seq(columnBlocks)) {
-        Values rhs = load(Side::Rhs, columnOf(column) + tile.rows);
-        for (int64_t row : llvm::seq(rowBlocks)) {
-          MutableArrayRef<Value> own = fragment(sums, row, column);
-          llvm::copy(step.multiply(team, Values(own), lhs[row], rhs), own.begin());
-        }
-      }
+      blocks.multiply(sums, first, first + tile.rows * tile.stride(), tile.stride());
     }
-  }
-
-  /// Those of one pass, from the tile's `firstRow` on.
-  void storeSums(Values &sums, int64_t firstRow) const {
-    int64_t height = tile.rowTeams * step.mr;
-    for (int64_t row : llvm::seq(passRows / height))
-      for (int64_t column : llvm::seq(columnBlocks))
-        step.store(team, fragment(sums, firstRow / height + row, column),
-                   (place[0] * passRows + rowOf(row)) * sumStride + columnOf(column), sumStride);
   }
 
   /// Adds the sums of the teams along K, and gives them to the epilogue.
@@ -160,12 +132,11 @@ private:
   const GpuTile &tile;
   Workgroup &workgroup;
   const Multiplier &step;
-  /// Of one team.
-  int64_t rowBlocks, columnBlocks;
   int64_t sumStride, passRows, stages = 2;
   /// The thread's team along K, the rows and the columns, and its lane.
   Shape place;
   Team team;
+  TeamBlocks blocks;
 };
 
 } // namespace

@@ -2,6 +2,23 @@
 
 namespace kiln {
 
+bool isMultiple(const Size &size, int64_t number) {
+  Factors whole, part;
+  whole.multiply(size);
+  part.multiply(number);
+  return whole.divide(part);
+}
+
+int64_t runLength(const Size &extent, int64_t most) {
+  return isMultiple(extent, most) ? most : runLength(extent, most / 2);
+}
+
+int64_t alignedLength(const View &view, int64_t most) {
+  for (const Size &stride : ArrayRef(view.strides).drop_back())
+    most = runLength(stride, most);
+  return runLength(view.offset, most);
+}
+
 Values asWords(ImplicitLocOpBuilder &b, ValueRange elements) {
   Values words;
   for (int64_t count = elementsInWord(elements[0].getType()); !elements.empty();

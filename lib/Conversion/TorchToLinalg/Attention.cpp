@@ -67,12 +67,14 @@ static Lowered wholeAttention(Builder &b, Tensor query, Tensor key, Tensor value
   Ints order = isHeadsFirst ? Ints{0, 1, 2, 3} : Ints{0, 2, 1, 3};
   Indices shape =
       Shape(applyPermutation(ArrayRef<Size>(query.shape().with(3, value.size(3))), order));
-  Value init = b.empty(shape, b.getF32Type());
+  if (Target::of(b.getInsertionBlock()->getParentOp()).isCpu())
+    query = b.widen(query);
+  Value init = b.empty(shape, query.dtype());
   double factor = scale.value_or(1 / std::sqrt(static_cast<double>(key.size(3).staticValue())));
   Value result =
-      AttentionOp::create(b, init.getType(), b.widen(query), key, value, added, bounds, init,
+      AttentionOp::create(b, init.getType(), query, key, value, added, bounds, init,
                           APFloat(static_cast<float>(factor)), isCausal, isHeadsFirst);
-  return b.transpose(b.convert(b.wrap(result, b.getF32Type(), shape), b.resultDtype()), order);
+  return b.transpose(b.convert(b.wrap(result, query.dtype(), shape), b.resultDtype()), order);
 }
 
 static Lowered wholeFlashAttention(Builder &b, Tensor query, Tensor key, Tensor value,

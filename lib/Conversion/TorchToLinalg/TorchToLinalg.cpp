@@ -39,7 +39,12 @@ std::optional<Lowered> to_linalg::Builder::lower(Operation *replaced) {
   if (std::string problem = resultProblem(replaced); !problem.empty())
     return refuse("{0}", problem);
   startReplacing(replaced);
-  return (*rule)(*this, replaced);
+  Operation *before = replaced->getPrevNode();
+  Lowered lowered = (*rule)(*this, replaced);
+  if (replaced->hasAttr(kTf32Attribute))
+    for (Operation *op : opsBetween(before, replaced))
+      op->walk([](arith::MulFOp product) { product.setFastmath(arith::FastMathFlags::afn); });
+  return lowered;
 }
 
 namespace {

@@ -72,6 +72,10 @@ std::string decomposeOp(Operation *op, const Decompositions::Rule &rule) {
     if (lowered.refusal.empty())
       lowered.refusal = mismatch(result, value);
 
+  if (op->hasAttr(kTf32Attribute))
+    for (Operation *part : opsBetween(before, op))
+      if (isNamed(part, {"aten.matmul", "aten.convolution", "aten.mm", "aten.addmm"}))
+        part->setAttr(kTf32Attribute, b.getUnitAttr());
   if (lowered.refusal.empty()) {
     for (auto [result, value] : llvm::zip(op->getResults(), lowered.values)) {
       replace(b, result, value);

@@ -28,7 +28,10 @@ static Lowered foldIntoConvolution(Builder &b, Tensor input, std::optional<Tenso
   SmallVector<Operand> operands(conv->getOperands().begin(), conv->getOperands().end());
   operands[1] = filter * scale.along(0, filter.rank());
   operands[2] = offset ? *offset * scale + shift : shift;
-  return b.instead("aten.convolution", operands);
+  Tensor folded = b.instead("aten.convolution", operands);
+  if (conv->hasAttr(kTf32Attribute))
+    Value(folded).getDefiningOp()->setAttr(kTf32Attribute, b.getUnitAttr());
+  return folded;
 }
 
 namespace {

@@ -1,5 +1,6 @@
 // Marks the ops for which the code generator has kernels of their own.
 #include "kiln/Analysis/Views.h"
+#include "kiln/Codegen/GPU/AttentionSchedule.h"
 #include "kiln/Passes.h"
 #include "kiln/Transforms/Torch/Complex.h"
 
@@ -27,6 +28,10 @@ static bool isPlainAttention(Operation *op) {
         shape[3] > AttentionOp::kMostFeatures || (shape[0] == 1) != (shapes[0][0] == 1))
       return false;
   }
+  Type dtype = cast<torch::ValueTensorType>(op->getOperand(0).getType()).getDtype();
+  if (Target target = Target::of(op);
+      !target.isCpu() && AttentionSchedule::fitting(target, dtype, shapes[1][3], shapes[2][3]).empty())
+    return false;
   Value scale = op->getOperand(6);
   return shapes[1][1] == shapes[2][1] && shapes[0][1] % shapes[1][1] == 0 &&
          torch::constantNumber(op->getOperand(isFlash ? 3 : 4)) == 0.0 &&

@@ -18,6 +18,7 @@ from .._frontend.capture.holders import Slot
 from .._frontend.capture.origins import warn
 from .._frontend.capture.reach import Reach
 from .._frontend.capture.storages import storages_in
+from .._frontend.capture.tf32 import tf32_settings
 from .._frontend.importer import Imported
 from .._frontend.watch.mapped import own_mapped_memory
 from .._frontend.watch.objects import Difference
@@ -35,10 +36,11 @@ _KEPT_BUILDS, _KEPT_OUTDATED = 64, 16
 _RETRACES_BEFORE_WARNING = 8
 
 
-def _dtype_settings() -> Hashable:
+def _dtype_settings(options: Options) -> Hashable:
     """The global settings that change what a model computes."""
     autocast = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
-    return torch.get_default_dtype(), autocast, torch.is_autocast_enabled("cuda")
+    tf32 = options.follows_tf32 and tf32_settings()
+    return torch.get_default_dtype(), autocast, torch.is_autocast_enabled("cuda"), tf32
 
 
 def _build(options: Options, source: Imported, unsized: tuple[int, ...], shapes: Shapes) -> build.Build:
@@ -111,7 +113,7 @@ class CompilingExecutable(Executable):
 
     def _key_of(self, tensors: Sequence[torch.Tensor]) -> Hashable:
         key = [(x.dtype, x.shape, x.device, x.layout is torch.strided and x.stride()) for x in tensors]
-        return _dtype_settings(), self._has_switches and switches(tensors), *key
+        return _dtype_settings(self.options), self._has_switches and switches(tensors), *key
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         # Binding and flattening the arguments would take longer than a small model does.
@@ -130,7 +132,7 @@ class CompilingExecutable(Executable):
         arguments = Arguments.bind(self._signature, args, kwargs, self._growth.counts)
         return arguments, (
             arguments.key(),
-            _dtype_settings(),
+            _dtype_settings(self.options),
             self._has_switches and switches(arguments.leaves),
         )
 
@@ -167,7 +169,7 @@ class CompilingExecutable(Executable):
 
     def _current(self, leaves: Sequence[Any] = ()) -> list[Trace]:
         """Those that hold now, for a call with `leaves`."""
-        settings, suitable = _dtype_settings(), (None, switches(leaves))
+        settings, suitable = _dtype_settings(self.options), (None, switches(leaves))
         traces = [x for x, made in self._traces.items() if made == settings and x.switches in suitable]
         return [trace for trace in traces if trace not in self._outdated]
 
@@ -221,7 +223,7 @@ class CompilingExecutable(Executable):
         self._has_switches |= trace.switches is not None
         self._learn_from(trace)
         self._drop_outdated()
-        self._traces[trace] = _dtype_settings()
+        self._traces[trace] = _dtype_settings(self.options)
         return trace
 
     def _general_trace(self, arguments: Arguments) -> Trace:
@@ -267,7 +269,7 @@ class CompilingExecutable(Executable):
             bare = dataclasses.replace(
                 _with_sizes(arguments, trace.interface, symbols), layouts=arguments.layouts
             )
-            self._seen[bare.key(), _dtype_settings()] = _dtype_settings(), bare
+            self._seen[bare.key(), _dtype_settings(self.options)] = _dtype_settings(self.options), bare
         return trace, program, symbols
 
     def traced(self, arguments: Arguments) -> Callable[[], object]:
@@ -314,7 +316,7 @@ class CompilingExecutable(Executable):
         return [_with_sizes(example, declaration.interface, symbols) for symbols in corners]
 
     def _compile_for_saving(self) -> None:
-        calls = [arguments for settings, arguments in self._seen.values() if settings == _dtype_settings()]
+        calls = [arguments for settings, arguments in self._seen.values() if settings == _dtype_settings(self.options)]
         if self._declared:
             self._general_program()
             self._program_for(self._declared[1])
@@ -380,7 +382,7 @@ class RepeatedCall:
             # Catching up with the model replaces the table of plans.
             if (
                 plans is self._executable._plans
-                and settings == _dtype_settings()
+                and settings == _dtype_settings(self._executable.options)
                 and call.glance.sees_nothing()
             ):
                 return repeat()
@@ -392,5 +394,5 @@ class RepeatedCall:
         found = executable._plans.get(executable._key_of(tensors))
         is_simple = found and not (executable._has_switches or found.trace.effects.are_needed)
         if found and is_simple and (repetition := found.plan.repetition(tensors)):
-            self._known = _dtype_settings(), executable._plans, found, repetition
+            self._known = _dtype_settings(executable.options), executable._plans, found, repetition
         return result

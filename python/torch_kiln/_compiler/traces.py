@@ -1,6 +1,7 @@
 """One path through a model: what it holds for, the programs made from it, and their calls."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +14,7 @@ from .._frontend.capture.holders import Slot
 from .._frontend.capture.objects import require_callers_own
 from .._frontend.capture.origins import is_users
 from .._frontend.capture.storages import is_dense, storage_of, storages_in
-from .._frontend.importer import Imported, import_graph
+from .._frontend.importer import Imported, InPlace, import_graph
 from .._frontend.watch.marks import for_reading
 from .._frontend.watch.objects import Difference, ObjectWatch
 from .._frontend.watch.tensors import TensorWatch
@@ -51,6 +52,11 @@ class Options:
     unwatched: tuple[Any, ...] = ()
     """Objects that the model reads, and whose changes are known not to concern it."""
 
+    @functools.cached_property
+    def follows_tf32(self) -> bool:
+        """Whether PyTorch's settings for TF32 apply."""
+        return self.tosa is None and "mma_sync" in self.toolchain.description.features
+
 
 @dataclass(frozen=True)
 class Declaration:
@@ -74,7 +80,8 @@ class Trace:
         self.interface = dataclasses.replace(captured.interface, containers=containers)
         self.declaration = Declaration(dataclasses.replace(self.interface, state=()), arguments.structure)
         self.effects, self.switches, self._options = captured.effects, captured.switches, options
-        self.source = import_graph(captured, "all" if options.trains else "parts", options.restores)
+        in_place: InPlace = "all" if options.trains else "parts"
+        self.source = import_graph(captured, in_place, options.restores, options.follows_tf32)
         if options.tosa and (text := with_known_scales(self.source.text, captured)) != self.source.text:
             self.source = Imported(text, text.encode())
         self.programs: dict[Hashable, Program] = {}

@@ -22,8 +22,10 @@ from ..errors import LoweringError
 from .capture import Captured
 from .capture.origins import origin_of
 from .capture.quantised_weights import lowest_nibble
+from .capture.tf32 import Tf32, may_use_tf32
 
 WEIGHT_ATTRIBUTE = "kiln.weight"
+TF32_ATTRIBUTE = "kiln.tf32"
 _UPDATED_ATTRIBUTE = "kiln.updated_by"
 _UNRESTORED_ATTRIBUTE = "kiln.unrestored"
 _NIBBLES_ATTRIBUTE = "kiln.nibbles"
@@ -91,6 +93,8 @@ class _Types(ContextCache):
 class _Importer(GraphNodeImporter):
     """Adds regions, exact arithmetic on symbolic numbers, and the user's lines."""
 
+    tf32: Tf32 = (False, False)
+
     def import_graph(
         self, graph: torch.fx.Graph, inputs: Iterable[ir.Value], loc: ir.Location
     ) -> list[ir.Value]:
@@ -118,6 +122,8 @@ class _Importer(GraphNodeImporter):
                 self._import_torch_op_overload(loc, node, torch.ops.aten.numel.default)
             elif isinstance(target, torch._ops.OpOverload):
                 self._import_torch_op_overload(loc, node, target)
+                if may_use_tf32(node, self.tf32):
+                    self.resolve_node_value(node).owner.attributes[TF32_ATTRIBUTE] = ir.UnitAttr.get()
             elif target is torch.ops.higher_order.cond:
                 self._bind_results(node, self._import_cond(node, *node.args))
             elif target is torch.ops.higher_order.while_loop:
@@ -305,7 +311,7 @@ class Imported:
     fingerprint: bytes
 
 
-def import_graph(captured: Captured, in_place: InPlace = "none", restores: bool = True) -> Imported:
+def import_graph(captured: Captured, in_place: InPlace = "none", restores: bool = True, for_cuda: bool = False) -> Imported:
     """A module in generic form. Weights are the function's last arguments, marked with their names.
 
     It has only real tensors: a complex argument or result has a last size of 2.
@@ -324,8 +330,9 @@ def import_graph(captured: Captured, in_place: InPlace = "none", restores: bool 
         function = func.FuncOp("forward", (inputs, []), ip=ir.InsertionPoint(importer.module.body))
         block = function.add_entry_block()
         with ir.InsertionPoint(block):
-            results = _Importer(importer, context, types, block).import_graph(graph, block.arguments, nowhere)
-            func.ReturnOp(results)
+            nodes = _Importer(importer, context, types, block)
+            nodes.tf32 = captured.tf32 if for_cuda else nodes.tf32
+            func.ReturnOp(results := nodes.import_graph(graph, block.arguments, nowhere))
         function.function_type = ir.TypeAttr.get(
             ir.FunctionType.get(inputs, [value.type for value in results])
         )

@@ -17,5 +17,6 @@ Values emitOnCpu(const KernelContext &context, AttentionOp op);
 
 Values emitOnGpu(const KernelContext &context, ContractionGroup group);
 Values emitOnGpu(const KernelContext &context, const RowReductionGroup &group);
+Values emitOnGpu(const KernelContext &context, AttentionOp op);
 
 } // namespace kiln

@@ -33,6 +33,28 @@ struct Multiplier {
   const int64_t mr, nr, words;
 };
 
+/// The blocks of a product that one team computes. Those of the teams alternate.
+struct TeamBlocks {
+  struct Axis {
+    Size blockOf(int64_t own) const { return team + own * teams; }
+
+    Size team;
+    /// Along this axis, and the blocks of each.
+    int64_t teams, count;
+  };
+
+  Values zeros() const;
+  /// Adds one step, from the words `lhs` and `rhs` of the first rows on.
+  void multiply(Values &sums, const Size &lhs, const Size &rhs, int64_t stride) const;
+  /// Stores `count` of the team's rows of blocks, from its `firstRow` on, as if those came first.
+  void store(const Values &sums, const Size &first, int64_t stride, int64_t firstRow,
+             int64_t count) const;
+
+  const Multiplier &step;
+  const Team &team;
+  Axis rows, columns;
+};
+
 struct GpuMicrokernel {
   StringLiteral name;
   /// What the target must have, if anything.
@@ -42,6 +64,8 @@ struct GpuMicrokernel {
   const Multiplier *multiplier;
   /// The products of words that a multiprocessor sums in a cycle, as an H100 does.
   int64_t rate;
+  /// Whether it loses bits of the operands, which the op must allow.
+  bool rounds = false;
 };
 
 /// The preferred ones come first.

@@ -8,6 +8,13 @@ namespace kiln {
 /// The 32-bit words that a thread reads or writes with one instruction.
 constexpr int64_t kChunkWords = 4;
 
+bool isMultiple(const Size &size, int64_t number);
+/// A thread works on runs: so many steps of one loop that it can read them with one instruction.
+/// This is the longest, up to the power of two `most`, that divides the loop.
+int64_t runLength(const Size &extent, int64_t most);
+/// The longest at whose multiples each row of a view starts.
+int64_t alignedLength(const View &view, int64_t most);
+
 inline int64_t elementsInWord(Type element) { return 32 / element.getIntOrFloatBitWidth(); }
 /// The bits of the elements, which fill whole words, as i32.
 Values asWords(ImplicitLocOpBuilder &b, ValueRange elements);

@@ -63,12 +63,13 @@ def Kiln_AttentionOp : Op<Kiln_Dialect, "attention",
     Neighbouring query heads may share a head of keys and values. The mask broadcasts to
     [batch, head, query, key]. `bounds` are two tensors of its first three sizes: the first key that it
     leaves visible, and the one after the last. `init` only gives the result's sizes.
+    The query and the result are float32 on a CPU, and have the type of the keys on a GPU.
   }];
-  let arguments = (ins 4DTensorOf<[F32]>:$query, 4DTensorOf<[F32, F16, BF16]>:$key,
+  let arguments = (ins 4DTensorOf<[F32, F16, BF16]>:$query, 4DTensorOf<[F32, F16, BF16]>:$key,
                        4DTensorOf<[F32, F16, BF16]>:$value, Optional<4DTensorOf<[F32]>>:$mask,
-                       Variadic<3DTensorOf<[I32]>>:$bounds, 4DTensorOf<[F32]>:$init,
+                       Variadic<3DTensorOf<[I32]>>:$bounds, 4DTensorOf<[F32, F16, BF16]>:$init,
                        F32Attr:$scale, UnitAttr:$causal, UnitAttr:$heads_first);
-  let results = (outs 4DTensorOf<[F32]>:$result);
+  let results = (outs 4DTensorOf<[F32, F16, BF16]>:$result);
   let assemblyFormat = [{
     $query `,` $key `,` $value (`mask` $mask^)? (`bounds` `(` $bounds^ `)`)? `into` $init attr-dict `:`
     functional-type(operands, results)

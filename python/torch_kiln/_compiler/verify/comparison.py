@@ -14,6 +14,7 @@ from ..._frontend.capture.aliases import fill, strided_copy
 from ..._frontend.capture.arguments import Arguments
 from ..._frontend.capture.python_state import PythonState, undo
 from ..._frontend.capture.weights import weight_names
+from ..._frontend.importer import TF32_ATTRIBUTE
 from ..._runtime import arrays
 from ..._runtime.interface import spelled
 from ..._runtime.nesting import named_arrays
@@ -100,13 +101,16 @@ class Trial:
     def __init__(self, rtol: float | None, atol: float | None) -> None:
         self._rtol, self._atol = rtol, atol
         self._whole: Any = None
+        self._uses_tf32 = False
 
     def _difference(self, name: str, actual: np.ndarray, expected: np.ndarray) -> Difference:
         if (actual.dtype, actual.shape) != (expected.dtype, expected.shape):
             types = (f"{x.dtype.name}{list(x.shape)}" for x in (actual, expected))
             return Difference(name, np.inf, f"{name} is {' instead of '.join(types)}")
         is_float = expected.dtype.name in _RTOL
-        rtol = _RTOL.get(expected.dtype.name, 0) if self._rtol is None else self._rtol
+        # TF32 has the mantissa of float16.
+        precision = "float16" if self._uses_tf32 and expected.dtype == np.float32 else expected.dtype.name
+        rtol = _RTOL.get(precision, 0) if self._rtol is None else self._rtol
         # A long double holds every int64.
         wide = np.complex128 if expected.dtype.kind == "c" else np.float64 if is_float else np.longdouble
         got, wanted = actual.astype(wide), expected.astype(wide)
@@ -138,6 +142,7 @@ class Trial:
                 "the model draws random numbers, and a compiled model draws others than eager; "
                 "if they are for dropout, call model.eval()"
             )
+        self._uses_tf32 |= TF32_ATTRIBUTE in trace.source.text
         self._whole = self._whole or _Whole(compiled.model, trace)
         expected = self.eager_results(compiled.model, arguments)
         try:

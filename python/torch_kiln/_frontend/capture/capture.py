@@ -40,6 +40,7 @@ from .settings import forget_control_flow, tracing_settings
 from .sharing import find_sharing
 from .storages import nodes_within, storage_of
 from .training_mode import training_ops
+from .tf32 import Tf32
 from .weights import Weight, lift_weights
 
 aten = torch.ops.aten
@@ -86,6 +87,7 @@ class Captured:
     training_ops: list[str]
     effects: Effects
     dependencies: Dependencies
+    tf32: Tf32
     switches: Switches | None = None
     """The graph holds only for these, if any."""
 
@@ -315,7 +317,7 @@ def _capture(model: Model, arguments: Arguments, fakes: FakeInputs, request: Req
     ops = training_ops(traced.graph)
     # The results keep the mode alive, and PyTorch cannot swap a tensor that it refers to weakly.
     fakes.mode.fake_tensor_converter = FakeTensorConverter()
-    return Captured(functional, list(frozen.values()), interface, ops, effects, dependencies)
+    return Captured(functional, list(frozen.values()), interface, ops, effects, dependencies, host.tf32)
 
 
 @contextlib.contextmanager

@@ -14,6 +14,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from ..._runtime.arrays import identity
 from ...errors import CaptureError
+from .tf32 import tf32_settings
 
 
 def _names_cuda(device: Any) -> bool:
@@ -36,6 +37,8 @@ class OnHost(TorchFunctionMode):
         self._storages: dict[int, torch.UntypedStorage] = {}
         self._copies: dict[Hashable, torch.Tensor] = {}
         self._originals: dict[Hashable, torch.Tensor] = {}
+        self.tf32 = tf32_settings()
+        """What the settings have allowed throughout, since the model can change them too."""
 
     def original(self, tensor: torch.Tensor) -> torch.Tensor:
         return self._originals.get(identity(tensor), tensor)
@@ -60,6 +63,8 @@ class OnHost(TorchFunctionMode):
         kwargs = kwargs or {}
         if torch.is_autocast_enabled("cuda"):
             raise CaptureError("autocast for CUDA is not supported; convert the model with .half() instead")
+        if not torch.compiler.is_dynamo_compiling() and (now := tf32_settings()) != self.tf32:
+            self.tf32 = self.tf32[0] and now[0], self.tf32[1] and now[1]
         if func is torch.Tensor.cuda:
             return self.moved(args[0])
         if func is torch.Tensor.to and len(args) > 1 and _names_cuda(args[1]):

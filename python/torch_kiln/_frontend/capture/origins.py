@@ -113,6 +113,7 @@ def record_origins() -> None:
         node = create_node(*args, **kwargs)
         if node.op == "call_function":
             node.meta["kiln_origin"] = finder.find()
+            node.meta["kiln_is_derived"] = mode.decomp_layers > 0
         return node
 
     graph.create_node = create_with_origin  # type: ignore[method-assign]
