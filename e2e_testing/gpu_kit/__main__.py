@@ -41,7 +41,9 @@ def _pack(options: argparse.Namespace, folder: str, name: str) -> None:
         with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
             pack_model(path, Contractions(), draw_seed, getattr(torch, dtype), compilers)
     elif kind == "attention":
-        compilers = {f"tile {n}": functools.partial(_with_tile, options.cuda, n, 0) for n in (0, *ATTENTION_TILES)}
+        compilers = {
+            f"tile {n}": functools.partial(_with_tile, options.cuda, n, 0) for n in (0, *ATTENTION_TILES)
+        }
         compilers["vulkan"] = functools.partial(compiled_for, backend="vulkan", target=options.vulkan)
         pack_model(path, Attentions(), draw_seed, getattr(torch, dtype), compilers)
     else:

@@ -18,7 +18,12 @@ def draw_operands(
     seen = (key <= end) & (key > end - 150) & (key >= 70 * torch.arange(batch)[:, None, None, None])
     seen[-1, 0, -1] = False
     bias = torch.where(seen, torch.randn(batch, 6, queries, keys).to(dtype), torch.finfo(dtype).min)
-    return torch.randn(batch, 6, queries, depth).to(dtype), *torch.randn(2, batch, 2, keys, depth).to(dtype), seen, bias
+    return (
+        torch.randn(batch, 6, queries, depth).to(dtype),
+        *torch.randn(2, batch, 2, keys, depth).to(dtype),
+        seen,
+        bias,
+    )
 
 
 def every_form(q: Tensor, k: Tensor, v: Tensor, seen: Tensor, bias: Tensor) -> tuple[Tensor, ...]:

@@ -64,7 +64,9 @@ def test_each_tile_as_ptx(tile, parts, depth, dtype):
     assert_interpreted_match(compiled, in_float32(masked_and_causal), inputs)
 
 
-@pytest.mark.parametrize(("tile", "is_in_table"), [(ATTENTION_TILES[-1], True), (ATTENTION_TILES[-1] + 1, False)])
+@pytest.mark.parametrize(
+    ("tile", "is_in_table"), [(ATTENTION_TILES[-1], True), (ATTENTION_TILES[-1] + 1, False)]
+)
 def test_the_tests_know_every_tile(tile, is_in_table):
     with forcing(tile, 1):
         ptx = assemble(for_cuda(attend, torch.ones(3, 1, 1, 4, 8)))

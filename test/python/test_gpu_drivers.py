@@ -218,3 +218,26 @@ def test_cuda_pins_no_memory_twice():
 
     compiled = torch_kiln.compile(model, backend="cuda", target="sm_80")
     assert_interpreted_match(compiled, model, [torch.ones(3, 40)], [torch.ones(5, 40)])
+
+
+def test_a_shader_with_more_buffers_than_vulkan_promises_says_so(monkeypatch):
+    def total(*terms):
+        return sum(terms)
+
+    few, many = (torch_kiln.compile(total, (ROWS,) * n, backend="vulkan", target="baseline") for n in (3, 4))
+    having_vulkan_gpu(monkeypatch, features=frozenset())
+    assert_matches(few(*[ROWS] * 3), ROWS * 3)
+    with pytest.raises(torch_kiln.DeviceError, match="needs buffers16"):
+        many(*[ROWS] * 4)
+
+
+def test_bindings_and_grids_fit_any_vulkan_device(tmp_path):
+    def model(image, row):
+        return F.conv2d(image, torch.ones(16, 16, 1, 1)), ((row @ row.T).relu() @ row).softmax(1) @ row.T
+
+    inputs = torch.empty(1, 16, 2160, 3840), torch.randn(5, 3)
+    torch_kiln.compile(model, inputs, backend="vulkan", target="baseline", keep_ir=tmp_path)
+    commands = next(tmp_path.glob("*forward/*.stream.mlir")).read_text()
+    offsets = {int(x) for x in re.findall(r"(?:ro|wo|rw) %\w+\[%c(\d+)", commands)}
+    assert len(offsets) > 1 and not any(offset % 256 for offset in offsets)
+    assert max(map(int, re.findall(r"stream.cmd.dispatch \S+\[%c(\d+)", commands))) == 65535

@@ -3,6 +3,7 @@
 import gc
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
 import torch
 
 import torch_kiln
@@ -41,3 +42,15 @@ def test_programs_share_it_until_one_is_dropped():
     gc.collect()
     assert_matches(small(x), models[0](x))
     assert [block.byte_length() for block in blocks] == [session.workspace.size]
+
+
+def test_a_call_that_needs_too_much_leaves_later_ones_working():
+    def model(x):
+        cube = x[:, None, None] * x[:, None] * x
+        return (cube @ cube).sum((1, 2))
+
+    x = torch.rand(5)
+    compiled = torch_kiln.compile(model, (x,), dynamic_shapes=({0: torch.export.Dim("n")},))
+    with pytest.raises(torch_kiln.ExecutionError, match="too large for this machine's memory"):
+        compiled(torch.rand(100_000))
+    assert_matches(compiled(x), model(x))

@@ -316,7 +316,11 @@ class CompilingExecutable(Executable):
         return [_with_sizes(example, declaration.interface, symbols) for symbols in corners]
 
     def _compile_for_saving(self) -> None:
-        calls = [arguments for settings, arguments in self._seen.values() if settings == _dtype_settings(self.options)]
+        calls = [
+            arguments
+            for settings, arguments in self._seen.values()
+            if settings == _dtype_settings(self.options)
+        ]
         if self._declared:
             self._general_program()
             self._program_for(self._declared[1])

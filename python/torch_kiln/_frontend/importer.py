@@ -311,7 +311,9 @@ class Imported:
     fingerprint: bytes
 
 
-def import_graph(captured: Captured, in_place: InPlace = "none", restores: bool = True, for_cuda: bool = False) -> Imported:
+def import_graph(
+    captured: Captured, in_place: InPlace = "none", restores: bool = True, for_cuda: bool = False
+) -> Imported:
     """A module in generic form. Weights are the function's last arguments, marked with their names.
 
     It has only real tensors: a complex argument or result has a last size of 2.

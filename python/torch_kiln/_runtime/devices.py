@@ -42,6 +42,8 @@ def view_as(buffer: Any, like: Array) -> Any:
 class Device:
     """As it stands, this is the CPU."""
 
+    name = "this machine's memory"
+
     def __init__(self, hal: Any) -> None:
         self.hal, self.process = kept_forever(hal), os.getpid()
 

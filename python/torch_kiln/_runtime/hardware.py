@@ -22,6 +22,8 @@ _INSTALL_VULKAN = (
 )
 # The vendor of Mesa's software device.
 LAVAPIPE = 0x10005
+MANY_BUFFERS = "buffers16"
+"""The feature of a Vulkan device that lets a shader use 16 storage buffers. Vulkan promises only 4."""
 
 
 _driver_owners: dict[str, int] = {}
@@ -154,8 +156,11 @@ def _query_device(loader: Any, handle: ctypes.c_void_p) -> tuple[str, _Queried]:
     controls = (ctypes.c_uint32 * 22)(1000197000)
     properties = ctypes.create_string_buffer(struct.pack("IP", 1000059001, ctypes.addressof(controls)), 1024)
     loader.vkGetPhysicalDeviceProperties2(handle, properties)
-    # deviceName, maxStorageBufferRange, maxComputeSharedMemorySize and maxComputeWorkGroupInvocations.
-    name, buffer_bytes, shared_bytes, threads = struct.unpack_from("=36x256s48xI184xI12xI", properties)
+    # deviceName, maxStorageBufferRange, maxPerStageDescriptorStorageBuffers, maxComputeSharedMemorySize
+    # and maxComputeWorkGroupInvocations.
+    limits = struct.unpack_from("=36x256s48xI44xI136xI12xI", properties)
+    name, buffer_bytes, buffers, shared_bytes, threads = limits
+    features |= {MANY_BUFFERS} if buffers >= 16 else set()
     nan, subnormals = (set(itertools.compress((16, 32, 64), controls[at : at + 3])) for at in (6, 9))
     found = _Queried(features, buffer_bytes, shared_bytes, threads, nan, subnormals)
     return name.partition(b"\0")[0].decode(errors="replace"), found

@@ -1,6 +1,7 @@
 """Memory for programs' intermediate tensors, kept from one call to the next."""
 
 import collections
+import contextlib
 import functools
 import weakref
 from collections.abc import Sequence
@@ -8,6 +9,7 @@ from typing import Any
 
 import iree.runtime as iree
 
+from ..errors import ExecutionError
 from .devices import Device
 
 
@@ -39,15 +41,27 @@ class Workspace:
         if shapes != self._shapes:
             answer = iree.VmVariantList(1)
             self._context.invoke(self._size_function, argument_list([*passed, self._placeholder]), answer)
-            self.size, self._shapes = max(self.size, answer.get_variant(0)), shapes
+            if (size := answer.get_variant(0)) > self.size:
+                # A size that fails must not stay for later calls.
+                self.give_back(self._block(size))
+                self.size = size
+            self._shapes = shapes
+
+    def _block(self, size: int) -> Any:
+        with contextlib.suppress(IndexError):
+            if (block := self._free.pop()).byte_length() >= size:
+                return block
+            del block
+        try:
+            return self._device.allocate(size)
+        except (MemoryError, RuntimeError, ValueError) as error:
+            raise ExecutionError(
+                f"the intermediate tensors, of {size} bytes, are too large for {self._device.name}: {error}"
+            ) from None
 
     def take(self) -> Any:
         """Nothing else uses the block until it is given back."""
-        try:
-            block = self._free.pop()
-        except IndexError:
-            return self._device.allocate(self.size)
-        return block if block.byte_length() >= self.size else self._device.allocate(self.size)
+        return self._block(self.size)
 
     def give_back(self, block: Any) -> None:
         self._free.append(block)

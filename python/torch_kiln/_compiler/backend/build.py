@@ -22,7 +22,7 @@ from .targets import Toolchain, target_needed, toolchain_for
 
 def _code(lowered: str, entry: str, toolchain: Toolchain, **lists: Sequence[int]) -> Code:
     options = f"entry={entry}" + "".join(f" {name}={','.join(map(str, x))}" for name, x in lists.items() if x)
-    if entry == "forward" and toolchain.target.backend != "vulkan":
+    if entry == "forward":
         options += " workspace"
     passes = "kiln-keep-subnormals", f"kiln-runtime-interface{{{options}}}"
     source = kept(f"{entry}.mlir", run_pipeline(lowered, *passes))

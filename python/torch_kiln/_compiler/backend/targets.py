@@ -7,7 +7,7 @@ import struct
 from dataclasses import dataclass
 
 from ..._runtime import hardware
-from ..._runtime.hardware import Target, VulkanGpu
+from ..._runtime.hardware import MANY_BUFFERS, Target, VulkanGpu
 from ...errors import ArgumentError, DeviceError
 
 BACKENDS = ("cpu", "cuda", "vulkan", "reference")
@@ -266,10 +266,15 @@ def _vulkan(name: str | None) -> Toolchain:
         multiprocessors=_ASSUMED_MULTIPROCESSORS if is_desktop else None,
     )
     return Toolchain(
-        Target("vulkan", gpu.name, tuple(sorted(gpu.features))),
+        Target("vulkan", gpu.name, tuple(sorted({*gpu.features, MANY_BUFFERS}))),
         description,
-        # Each tensor is then bound by itself, since a shader of ours cannot start within a binding.
-        (f"--iree-hal-target-device={_vulkan_attribute(gpu)}", "--iree-scheduling-optimize-bindings=false"),
+        (
+            f"--iree-hal-target-device={_vulkan_attribute(gpu)}",
+            # Each tensor is then bound by itself, since a shader of ours cannot start within a binding.
+            "--iree-scheduling-optimize-bindings=false",
+            # The most that a device may ask for.
+            "--iree-stream-resource-min-offset-alignment=256",
+        ),
         ("SignedZeroInfNanPreserve", *["DenormPreserve"] * ("subnormals" in gpu.features)),
     )
 
@@ -281,10 +286,16 @@ def target_needed(target: Target, binary: bytes) -> Target:
     # A shader starts with a header of five words, and then its OpCapability instructions.
     heads = re.findall(rb"\x03\x02\x23\x07.{16}((?:\x11\0\x02\0.{4})+)", binary, re.DOTALL)
     declared = {number for head in heads for _, number in struct.iter_unpack("<II", head)}
+    # An OpDecorate with a Binding from 4 on.
+    has_many = re.search(rb"\x47\0\x04\0.{4}\x21\0\0\0[\x04-\xff]", binary, re.DOTALL)
     needed = [
         feature
         for feature in target.features
-        if declared & _CAPABILITIES[re.sub(r"(?<=subgroup)\d+", "", feature)]
+        if (
+            has_many
+            if feature == MANY_BUFFERS
+            else declared & _CAPABILITIES[re.sub(r"(?<=subgroup)\d+", "", feature)]
+        )
     ]
     return dataclasses.replace(target, features=tuple(needed))
 

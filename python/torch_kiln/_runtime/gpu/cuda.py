@@ -43,6 +43,8 @@ class _Context:
 
 
 class Cuda(Gpu):
+    name = "the GPU"
+
     def __init__(self, ordinal: int) -> None:
         # Each GPU has a driver of its own, so that a recorder sees only that GPU's work.
         driver = kept_forever(iree._binding.create_hal_driver("cuda"))

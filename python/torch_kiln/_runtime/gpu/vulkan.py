@@ -14,6 +14,8 @@ _STAGING = iree.MemoryType.HOST_LOCAL | iree.MemoryType.HOST_CACHED | iree.Memor
 
 
 class Vulkan(Gpu):
+    name = "Vulkan"
+
     def __init__(self) -> None:
         super().__init__(kept_forever(iree.get_driver("vulkan")).create_device(vulkan_gpus()[0].iree_id))
         self._done, self._submissions = kept_forever(self.hal.create_semaphore(0)), 0
