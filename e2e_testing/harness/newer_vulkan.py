@@ -21,6 +21,8 @@ def variables(folder: Path) -> dict[str, str]:
     return {
         "VK_DRIVER_FILES": str(_relocated(next(PREFIX.glob("share/vulkan/icd.d/lvp*")), "ICD", folder)),
         "VK_LAYER_PATH": str(layers),
+        # The layer needs a newer one than torch would load.
+        "LD_PRELOAD": str(PREFIX / "lib/libstdc++.so.6"),
         "VK_INSTANCE_LAYERS": "VK_LAYER_KHRONOS_validation",
         "VK_KHRONOS_VALIDATION_VALIDATE_SYNC": "true",
         # It then says that it is active.

@@ -111,7 +111,7 @@ struct MmaSync : Multiplier {
 
 /// Vulkan's, whose fragments only the driver knows.
 struct CooperativeMatrix : Multiplier {
-  CooperativeMatrix() : Multiplier(16, 16, 8) {}
+  explicit CooperativeMatrix(int64_t side) : Multiplier(side, side, side / 2) {}
 
   Values zeros(const Team &team) const override {
     Value zero = arith::ConstantOp::create(team.b, team.b.getZeroAttr(team.sum));
@@ -142,9 +142,9 @@ struct CooperativeMatrix : Multiplier {
                    {}, {{"leadDimension", b.getIndexAttr(stride)}});
   }
 
-  static Type matrix(Type element, char role) {
+  Type matrix(Type element, char role) const {
     return OpaqueType::get(StringAttr::get(element.getContext(), iree::kGpu),
-                           llvm::formatv("mma_matrix<16x16x{0}, \"{1}Op\">", element, role).str());
+                           llvm::formatv("mma_matrix<{0}x{0}x{1}, \"{2}Op\">", mr, element, role).str());
   }
 };
 
@@ -185,13 +185,14 @@ void TeamBlocks::store(const Values &sums, const Size &first, int64_t stride, in
 ArrayRef<GpuMicrokernel> gpuMicrokernels() {
   static const MultiplyAdd multiplyAdd;
   static const MmaSync mmaSync;
-  static const CooperativeMatrix cooperativeMatrix;
+  static const CooperativeMatrix cooperativeMatrix(16), smallCooperativeMatrix(8);
   static const GpuMicrokernel table[] = {
       {"mma_f16", "mma_sync", "f16", "f32", &mmaSync, 512},
       {"mma_bf16", "mma_sync", "bf16", "f32", &mmaSync, 512},
       {"mma_i8", "mma_sync", "i8", "i32", &mmaSync, 512},
       {"mma_tf32", "mma_sync", "f32", "f32", &mmaSync, 512, true},
       {"cooperative_f16", "cooperative_matrix", "f16", "f32", &cooperativeMatrix, 512},
+      {"cooperative8_f16", "cooperative_matrix8", "f16", "f32", &smallCooperativeMatrix, 512},
       {"f32", "", "f32", "f32", &multiplyAdd, 128},
       {"i32", "", "i32", "i32", &multiplyAdd, 64},
   };

@@ -7,7 +7,7 @@ import struct
 from dataclasses import dataclass
 
 from ..._runtime import hardware
-from ..._runtime.hardware import MANY_BUFFERS, Target, VulkanGpu
+from ..._runtime.hardware import LAVAPIPE, MANY_BUFFERS, Target, VulkanGpu
 from ...errors import ArgumentError, DeviceError
 
 BACKENDS = ("cpu", "cuda", "vulkan", "reference")
@@ -213,6 +213,7 @@ _VENDORS = {
     _AMD: ("rdna3", "WMMAR3_F32_16x16x16_F16"),
     _ARM: ("valhall4", ""),
     _QUALCOMM: ("adreno", ""),
+    LAVAPIPE: ("generic", "NV_WMMA_F32_16x16x16_F16"),
 }
 
 
@@ -254,7 +255,7 @@ def _vulkan(name: str | None) -> Toolchain:
         gpu = dataclasses.replace(gpu, features=gpu.features - {"cooperative_matrix"})
     needs = _DTYPE_FEATURES | {
         "shuffle": {f"subgroup{gpu.subgroup_size}"},
-        "cooperative_matrix": {"cooperative_matrix"},
+        "cooperative_matrix8" if gpu.vendor == LAVAPIPE else "cooperative_matrix": {"cooperative_matrix"},
     }
     is_desktop = gpu.vendor in (_NVIDIA, _AMD)
     description = Description(
