@@ -88,6 +88,53 @@ def test_one_object_in_two_places_stays_one():
     torch.testing.assert_close(fast(box, box), (X + 2) * 2)
 
 
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda n: {"step3": 1, "step4": 2}.get(f"step{n}", 0),
+        lambda n: (str(n / 2), repr([n]), f"{n > 3}"),
+        lambda n: (getattr(n, "real", 0), isinstance(n / 2, float), isinstance(n > 3, bool)),
+        lambda n: 2 ** (20 * n) % 1000003,
+        lambda n: n * 2**61 // 2**60,
+    ],
+    ids=["key", "text", "attributes", "power", "product"],
+)
+def test_an_integer_that_varies_is_still_an_int(use):
+    def model(x, box):
+        return x + 1, use(box.n)
+
+    fast = torch_kiln.compile(model)
+    for n in (2, 3, 4, 3, 5):
+        assert fast(X, types.SimpleNamespace(n=n))[1] == use(n)
+
+
+def test_attributes_keep_eagers_order():
+    def rotate(box):
+        name = next(iter(vars(box)))
+        setattr(box, name, vars(box).pop(name))
+        return getattr(box, name) + 1
+
+    fast, box = torch_kiln.compile(rotate), types.SimpleNamespace(a=X, b=-X)
+    torch.testing.assert_close([fast(box) for _ in range(3)], [X + 1, 1 - X, X + 1])
+    assert box.a is X
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        lambda first, second, box: first.append(1) or X * len(second),
+        lambda first, second, box: first.append(1) or X * len(box.items),
+        lambda first, second, box: box.items.append(1) or X * len(first),
+    ],
+)
+def test_a_changed_list_may_occur_only_once(model):
+    fast, shared = torch_kiln.compile(model), []
+    torch.testing.assert_close(fast([], [], types.SimpleNamespace(items=[])), X * 0)
+    with pytest.raises(torch_kiln.ArgumentError, match="list that occurs twice"):
+        fast(shared, shared, types.SimpleNamespace(items=shared))
+    assert shared == []
+
+
 def test_an_object_that_the_model_holds_too_is_refused():
     default = types.SimpleNamespace()
 

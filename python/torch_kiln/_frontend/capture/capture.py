@@ -32,6 +32,7 @@ from .first_run import ModelTracer
 from .first_trace import FIRST_TRACE, REGISTERED
 from .holders import Slot
 from .model import Model
+from .plain_numbers import require_no_overflow
 from .quantised_weights import is_zero_point, unpack_int4
 from .randomness import RandomSource
 from .repeats import copy_repeats
@@ -250,6 +251,8 @@ def _capture(model: Model, arguments: Arguments, fakes: FakeInputs, request: Req
 
     graph = functional.graph
     graph.eliminate_dead_code()
+    if fakes.has_undeclared_symbols:
+        require_no_overflow(graph)
     seed, *nodes = graph.find_nodes(op="placeholder")[seed_index:]
     mutated = written + nodes[: len(stand_ins)]
     # The carried slots come last, so that in a file their new values overwrite those written in place.

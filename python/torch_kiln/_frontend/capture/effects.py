@@ -1,6 +1,7 @@
 """What a call must do in Python, after its program has run, to leave things as eager does."""
 
 import itertools
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +12,7 @@ from torch.utils import _pytree as pytree
 
 from ..._runtime.arrays import Layout
 from ..._runtime.formulas import evaluate
+from ...errors import ArgumentError
 from .aliases import Aliases
 from .arguments import Arguments, containers_in
 from .assignments import Size, Store
@@ -67,6 +69,16 @@ class Effects:
             tensors += leaves
         return tensors
 
+    def _require_unshared(self, containers: Sequence[Any], objects: Sequence[Any]) -> None:
+        """The trace had a list of its own for each place, and saw a change only where it was made."""
+        places = Counter(map(id, (*containers, *objects)))
+        for x in (*(containers[n] for n in self.refilled), *(objects[x.number] for x in self.updates)):
+            if places[id(x)] > 1:
+                raise ArgumentError(
+                    f"the model changes a {type(x).__name__} that occurs twice among the arguments; "
+                    "pass a copy for one of them"
+                )
+
     def assign(
         self,
         outputs: Sequence[Tensor],
@@ -76,6 +88,10 @@ class Effects:
     ) -> dict[int, Any]:
         """Gives the `copies` for the result's template."""
         arguments: Any = bind() if self.refilled or self.objects else None
+        containers = []
+        if self.refilled or self.updates:
+            containers = list(containers_in(tuple(arguments.given.values())))
+            self._require_unshared(containers, arguments.objects)
         copies = dict(zip(map(id, self.objects), arguments.objects, strict=True)) if self.objects else {}
         news = map(_rebound, outputs[len(outputs) - len(carried) :], carried)
         for slot, structure in self.structures.items():
@@ -88,7 +104,6 @@ class Effects:
         values = iter(self.stored_values.fill(outputs[self.first_stored :], copies) if has_values else ())
         for store in self.stores:
             store.assign(next(values))
-        containers = list(containers_in(tuple(arguments.given.values()))) if self.refilled else []
         for number, content in zip(self.refilled, values, strict=False):
             containers[number].clear()
             (containers[number].update if isinstance(content, dict) else containers[number].extend)(content)

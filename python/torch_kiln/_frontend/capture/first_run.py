@@ -18,7 +18,6 @@ from .assignments import Assignments, Store, history_error, settings_among, step
 from .dynamic_shapes import FakeInputs
 from .encoders import as_in_eager
 from .executed import Executed
-from .growth import sizes_as_ints
 from .holders import Slot, differing_keys, entries
 from .host import OnHost
 from .layouts import LayoutUses
@@ -26,6 +25,7 @@ from .metadata import DataAssignments, require_same_weights, view_key
 from .model import Model
 from .objects import StandIns, Update, require_callers_own
 from .origins import is_users
+from .plain_numbers import as_plain_numbers
 from .python_state import Change, PythonState, undo
 from .results import ResultTemplate
 from .storages import Storages, constants_of, is_literal, storages_in
@@ -122,7 +122,7 @@ class ModelTracer:
             self.reads.recorded(self._name_of),
             as_in_eager(),
             compiling_flag.answered(),
-            sizes_as_ints() if fakes.has_undeclared_symbols else contextlib.nullcontext(),
+            as_plain_numbers() if fakes.has_undeclared_symbols else contextlib.nullcontext(),
             DataAssignments(self.storages, self._state.reach),
             layouts,
             self._state.recorded(),

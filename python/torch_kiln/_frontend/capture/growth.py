@@ -1,16 +1,11 @@
 """The sizes that vary between calls with objects, so that a cache need not be compiled for each length."""
 
-import contextlib
-import sys
-from collections.abc import Iterator
 from typing import Any
-from unittest import mock
 
 import torch
 
 from ..._runtime.interface import Path
 from .arguments import Arguments
-from .origins import is_users
 
 
 class Growth:
@@ -35,20 +30,3 @@ class Growth:
             ):
                 self.counts |= {path}
                 self.axes[*path, "size"] = frozenset([0])
-
-
-def _attribute(size: torch.SymInt, name: str) -> Any:
-    if name == "__class__":
-        frame: Any = sys._getframe(1)
-        if is_users(
-            (frame.f_back if frame.f_code.co_name == "__instancecheck__" else frame).f_code.co_filename
-        ):
-            return int
-    return object.__getattribute__(size, name)
-
-
-@contextlib.contextmanager
-def sizes_as_ints() -> Iterator[None]:
-    """Nobody declared these sizes dynamic, so the model's `isinstance(size, int)` must answer as in eager."""
-    with mock.patch.object(torch.SymInt, "__getattribute__", _attribute):
-        yield

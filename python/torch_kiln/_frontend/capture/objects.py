@@ -68,6 +68,10 @@ def _holder(value: Any) -> Any:
     return value if type(value) in _CONTAINERS else vars(value)
 
 
+def _refill(holder: Any, content: Any) -> None:
+    (holder.extend if isinstance(holder, list) else holder.update)(content)
+
+
 def opened(arguments: Any, counts: Collection[Path]) -> tuple[Any, list[Any]]:
     """The pytree, and the objects, lists and dicts that were opened. The integers at `counts` are dynamic."""
     found: list[Any] = []
@@ -116,7 +120,7 @@ def closed(tree: Any) -> tuple[Any, list[Any]]:
             return made[value.kind]
         made.append(new := value.kind.__new__(value.kind))
         items = {key: within(x) for key, x in value.items()}
-        new.extend(items.values()) if value.kind is list else _holder(new).update(items)
+        _refill(_holder(new), items.values() if value.kind is list else items)
         return new
 
     return within(tree), made
@@ -137,16 +141,14 @@ class Update:
     """A change to one of the things that were opened."""
 
     number: int
-    removed: tuple[str, ...] | None
-    """The attributes that are gone. A list or dict has None, and gets all of its content anew."""
+    is_whole: bool
+    """Whether it gets all of its content anew, or else only some attributes."""
 
     def apply(self, objects: Sequence[Any], content: Any) -> None:
         holder = _holder(objects[self.number])
-        if self.removed is None:
+        if self.is_whole:
             holder.clear()
-        for name in self.removed or ():
-            del holder[name]
-        holder.extend(content) if isinstance(holder, list) else holder.update(content)
+        _refill(holder, content)
 
 
 class StandIns:
@@ -157,10 +159,10 @@ class StandIns:
         """What has changed since, with the new content."""
         found: dict[Update, Any] = {}
         for number, (value, before) in enumerate(zip(self._made, self._before, strict=True)):
-            if type(value) in _CONTAINERS:
-                if differing_keys(value, before) or list(entries(value)) != list(before):
-                    found[Update(number, None)] = value.copy()
-            elif keys := differing_keys(now := vars(value), before):
-                removed = tuple(key for key in keys if key not in now)
-                found[Update(number, removed)] = {key: now[key] for key in keys if key in now}
+            now = _holder(value)
+            keys = differing_keys(now, before)
+            if list(entries(now)) != list(before) or (keys and now is value):
+                found[Update(number, is_whole=True)] = now.copy()
+            elif keys:
+                found[Update(number, is_whole=False)] = {key: now[key] for key in keys}
         return found

@@ -81,8 +81,8 @@ class _Repeats:
         """Adds to `kinds`, and gives a fake tensor's node. Sizes and weights get theirs in `_argument`."""
         if (kind := type(x)) is FakeTensor:
             tracked = self._tracer.tensor_tracker.get(x)
-            is_known = tracked is None or tracked.constant is not None or x.constant is not None
-            if is_known or x.layout is not torch.strided or x.fake_device != _CPU:
+            is_constant = tracked is None or tracked.constant is not None or x.constant is not None
+            if is_constant or x.layout is not torch.strided or x.fake_device != _CPU:
                 raise _Unusual
             kinds.append(_layout(x))
             return tracked.proxy.node
