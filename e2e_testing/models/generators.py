@@ -87,3 +87,14 @@ def word_tokenizer(chat_template: str | None = None) -> Any:
         eos_token="</s>",
         chat_template=chat_template,
     )
+
+
+def byte_tokenizer() -> Any:
+    """Like Llama 2's for characters that it does not know: token n is the byte n. Token 256 is a space."""
+    words = [*(f"<0x{n:02X}>" for n in range(256)), "\u2581"]
+    model = tokenizers.models.BPE({x: n for n, x in enumerate(words)}, [], byte_fallback=True)
+    core, decoders = tokenizers.Tokenizer(model), tokenizers.decoders
+    core.decoder = decoders.Sequence(
+        [decoders.Replace("\u2581", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1)]
+    )
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=core)

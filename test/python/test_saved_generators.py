@@ -6,15 +6,16 @@ import sys
 
 import numpy as np
 import pytest
+import tokenizers
 import torch
 import transformers
 from click.testing import CliRunner
 
 import torch_kiln
-from e2e_testing.models.generators import MAX_LENGTH, generator, word_tokenizer
+from e2e_testing.models.generators import MAX_LENGTH, byte_tokenizer, generator, model_named, word_tokenizer
 from torch_kiln._cli import main
 from torch_kiln._runtime.generation.sampling import candidates
-from torch_kiln._runtime.generation.text import rendered_chat
+from torch_kiln._runtime.generation.text import Text, rendered_chat
 
 TEMPLATE = """{{ bos_token }}
 {% for message in messages %}
@@ -100,6 +101,58 @@ def test_sampling_has_the_distribution_of_transformers(temperature, top_k, top_p
     settings = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p}
     tokens, probabilities = candidates(logits, earlier, settings | {"repetition_penalty": 1.3})
     np.testing.assert_allclose(np.bincount(tokens, probabilities, 200), scores[0].softmax(0), rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("prompt", "answer", "pieces"),
+    [
+        ("a", [256, *"é日".encode()], [" ", "é", "日"]),
+        ("a", [*"日本".encode()[:-2]], ["日", "\ufffd"]),
+        ("a", [0xF0, 256, *b"b"], ["\ufffd ", "b"]),
+        ("a\ufffd", [*b"b"], ["b"]),
+    ],
+    ids=["whole", "cut-off", "bad-byte", "prompt-ends-in-replacement"],
+)
+def test_bytes_are_streamed_as_whole_characters(prompt, answer, pieces):
+    text = Text({"tokenizer": byte_tokenizer().backend_tokenizer.to_str()})
+    assert list(text.pieces(answer, after=list(prompt.encode()))) == pieces
+
+
+def test_an_output_encoding_that_lacks_a_character(tmp_path):
+    tokenizer = word_tokenizer()
+    core = tokenizer.backend_tokenizer
+    core.decoder = tokenizers.decoders.Replace("w", "日")
+    generator("llama")[1].save(tmp_path / "lm.kiln", tokenizer=tokenizer)
+    words = ["generate", str(tmp_path / "lm.kiln"), "w7 w8", "-n", "2"]
+    assert CliRunner().invoke(main, words).stdout.count("日") == 2
+    assert "PYTHONIOENCODING" in CliRunner(charset="latin-1").invoke(main, words).stderr
+
+
+def test_settings_that_turn_a_cut_off_can_be_saved(tmp_path, monkeypatch):
+    model, lm = generator("llama")
+    monkeypatch.setattr(lm, "generation_config", transformers.GenerationConfig(top_k=-1, top_p=2.0))
+    lm.save(tmp_path / "lm.kiln", tokenizer=word_tokenizer())
+    result = kiln_generate(tmp_path / "lm.kiln", "w7 w8", "-n", 5, "--temperature", "1e-320")
+    assert result.stdout.split() == eager_words(model, [7, 8], 5)
+
+
+@pytest.mark.exhaustive
+def test_a_text_with_more_tokens_than_the_model_has_positions(tmp_path):
+    torch_kiln.compile_generator(model_named("gpt2"), 80).save(tmp_path / "lm.kiln", word_tokenizer())
+    result = kiln_generate(tmp_path / "lm.kiln", "w7")
+    assert result.stdout.endswith("\n")
+    assert "longer than the model has positions for" in result.stderr
+
+
+@pytest.mark.exhaustive
+def test_a_model_that_drops_its_cache_is_not_saved(tmp_path):
+    model = model_named("phi3")
+    model.config.original_max_position_embeddings = MAX_LENGTH - 2
+    lm = torch_kiln.compile_generator(model, MAX_LENGTH)
+    with pytest.raises(torch_kiln.ArgumentError, match="smaller max_length"):
+        lm.save(tmp_path / "lm.kiln")
+    model.config.original_max_position_embeddings = MAX_LENGTH - 1
+    lm.save(tmp_path / "lm.kiln")
 
 
 def test_templates_render_as_in_transformers():

@@ -1,7 +1,7 @@
 """`kiln generate`."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import click
@@ -17,6 +17,22 @@ def _require_text(name: str, text: str | None) -> None:
         (text or "").encode()
     except UnicodeEncodeError:
         raise click.UsageError(f"{name} is not valid UTF-8") from None
+
+
+def _print_line(pieces: Iterable[str]) -> None:
+    """It ends the line before any error is shown."""
+    is_begun = False
+    try:
+        for piece in pieces:
+            is_begun = True
+            display.text(piece)
+    except UnicodeEncodeError as error:
+        raise click.ClickException(
+            f"standard output's encoding, {error.encoding}, cannot hold the text; set PYTHONIOENCODING=utf-8"
+        ) from None
+    finally:
+        if is_begun:
+            display.text("\n")
 
 
 def stream(
@@ -46,18 +62,10 @@ def stream(
         sampling["temperature"] = sampling["temperature"] or 1.0
     text = Text(saved)
     tokens = text.encode(prompt, not raw, system)
-
-    def answer() -> Iterator[int]:
-        for token in new_tokens(model, saved, tokens, sampling, max_new_tokens, seed):
-            if token in saved["end_tokens"]:
-                return
-            yield token
-        if max_new_tokens is None:
-            display.text("\n")
-            raise click.ClickException(
-                f"the text is cut off at the model's max_length of {saved['max_length']}"
-            )
-
-    for piece in text.pieces(answer(), after=tokens if saved["decoder_start_token"] is None else ()):
-        display.text(piece)
-    display.text("\n")
+    answer = new_tokens(model, saved, tokens, sampling, max_new_tokens, seed)
+    try:
+        _print_line(text.pieces(answer, after=tokens if saved["decoder_start_token"] is None else ()))
+    except IndexError as error:
+        raise click.ClickException(
+            f"{error}: the text is longer than the model has positions for, or the tokenizer is another's"
+        ) from None

@@ -4,6 +4,7 @@ import inspect
 import os
 from typing import Any
 
+import torch
 import transformers
 
 from ..._frontend.capture.origins import warn
@@ -27,8 +28,8 @@ def _sampling(config: Any) -> Sampling:
         warn(f"`kiln generate` does not apply these settings of the generation config: {', '.join(lost)}")
     return Sampling(
         temperature=float(config.temperature) if config.do_sample else 0.0,
-        top_k=int(config.top_k),
-        top_p=float(config.top_p),
+        top_k=max(int(config.top_k), 0),
+        top_p=min(float(config.top_p), 1.0),
         min_p=float(config.min_p or 0),
         repetition_penalty=float(config.repetition_penalty),
     )
@@ -59,12 +60,38 @@ def _tokenizer_entries(model: Any, tokenizer: Any) -> dict[str, Any]:
     }
 
 
-def save_generator(path: str | os.PathLike[str], generator: Generator, config: Any, tokenizer: Any) -> None:
+def _drops_its_cache(generator: Generator) -> bool:
+    """Phi-3 does so at the length where its rotary embedding changes."""
+    model = generator.model
+    cache, row = transformers.DynamicCache(), torch.zeros(1, 1, 1, 1)
+    cache.update(row, row, layer_idx=0)
+    longest = torch.zeros((1, generator.max_length - 1), dtype=torch.int64, device=model.device)
+    return model.prepare_inputs_for_generation(longest, cache=cache).get("cache") is None
+
+
+def _require_plain_loop(generator: Generator) -> None:
+    """The file holds only the programs, and none of the Python that `generate` runs between them."""
     model = generator.model
     if not generator.reads_text:
         raise ArgumentError(
             f"only a generator that reads text can be saved; this reads {model.main_input_name}"
         )
+    has_encoder = model.config.is_encoder_decoder
+    outermost = (model, model.get_encoder()) if has_encoder else (model,)
+    if any(x._forward_hooks or x._forward_pre_hooks for x in outermost):
+        raise ArgumentError(
+            "a file cannot hold a hook on the model itself or on its encoder; remove it, or put it on a layer"
+        )
+    if not has_encoder and _drops_its_cache(generator):
+        raise ArgumentError(
+            f"{type(model).__name__} reads a text again once it is long, which `kiln generate` does not; "
+            "compile it with a smaller max_length"
+        )
+
+
+def save_generator(path: str | os.PathLike[str], generator: Generator, config: Any, tokenizer: Any) -> None:
+    _require_plain_loop(generator)
+    model = generator.model
     first = None
     if model.config.is_encoder_decoder:
         first = (

@@ -28,7 +28,8 @@ def candidates(
     count = settings["top_k"]
     least = np.partition(scores, -count)[-count] if 0 < count < len(scores) else -np.inf
     tokens = np.flatnonzero(scores >= least)
-    weights = np.exp((scores[tokens].astype(np.float64) - scores[best]) / settings["temperature"])
+    with np.errstate(over="ignore"):
+        weights = np.exp((scores[tokens].astype(np.float64) - scores[best]) / settings["temperature"])
     if settings["top_p"] < 1:
         order = np.argsort(-weights)
         sums = np.cumsum(weights[order])

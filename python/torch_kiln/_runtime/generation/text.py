@@ -67,7 +67,21 @@ class Text:
         chat = rendered_chat(template, messages, self._saved["special_tokens"])
         return self._tokenizer.encode(chat, add_special_tokens=False).ids
 
+    def _added(self, earlier: Sequence[int], new: Sequence[int]) -> str:
+        before, whole = self._tokenizer.decode(earlier), self._tokenizer.decode([*earlier, *new])
+        # One bad byte can turn the bytes before it into replacement characters too.
+        return whole[len(before) :] if whole.startswith(before) else self._tokenizer.decode(new)
+
     def pieces(self, tokens: Iterable[int], after: Sequence[int] = ()) -> Iterator[str]:
-        """Each ends with a whole character. The tokens that they come `after` decide on a leading space."""
-        stream = tokenizers.decoders.DecodeStream(list(after), skip_special_tokens=True)
-        return filter(None, (stream.step(self._tokenizer, token) for token in tokens))
+        """The text, in whole characters. The tokens that it comes `after` decide on a leading space.
+
+        The package's DecodeStream raises on bad bytes, and cannot give what it holds at the end.
+        """
+        held: list[int] = []
+        for token in tokens:
+            held.append(token)
+            if (piece := self._added(after, held)) and not piece.endswith("\N{REPLACEMENT CHARACTER}"):
+                yield piece
+                after, held = held, []
+        if piece := self._added(after, held):
+            yield piece

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ...errors import ArgumentError
+from ...errors import ArgumentError, ExecutionError
 from .. import arrays
 from ..executable import Executable
 from ..manifest import Generation, Sampling
@@ -20,7 +20,7 @@ def new_tokens(
     count: int | None = None,
     seed: int | None = None,
 ) -> Iterator[int]:
-    """Up to `count` tokens, or until the cache is full. An end token is the last."""
+    """Those before an end token, but at most `count`. Without that, a full cache is an error."""
     capacity, first = saved["max_length"], saved["decoder_start_token"]
     tokens = list(prompt) if first is None else [first]
     if not prompt:
@@ -52,6 +52,8 @@ def new_tokens(
         )
         start = end
         tokens.append(next_token(logits[0, -1], tokens, sampling, random))
-        yield tokens[-1]
         if tokens[-1] in saved["end_tokens"]:
             return
+        yield tokens[-1]
+    if count is None:
+        raise ExecutionError(f"the text is cut off at the model's max_length of {capacity}")
