@@ -1,6 +1,7 @@
 """compile_generator, against the `generate` of small random models."""
 
 import copy
+import dataclasses
 import functools
 
 import pytest
@@ -8,7 +9,14 @@ import torch
 import transformers
 
 import torch_kiln
-from e2e_testing.models.generators import MAX_LENGTH, VOCABULARY, generator, model_named, word_tokenizer
+from e2e_testing.models.generators import (
+    MAX_LENGTH,
+    VOCABULARY,
+    byte_tokenizer,
+    generator,
+    model_named,
+    word_tokenizer,
+)
 from torch_kiln._compiler.traces import Trace
 from torch_kiln._runtime.hardware import thread_count
 
@@ -141,6 +149,25 @@ def test_the_model_stays_as_it_was_and_is_followed():
     assert not torch.equal(first.sequences, second.sequences)
 
 
+def test_hooks_are_followed():
+    model, lm = generator("llama")
+    plain, _ = assert_generates_alike(model, lm, input_ids=tokens(1, 4))
+    with model.register_forward_hook(lambda _, args, output: setattr(output, "logits", -output.logits)):
+        hooked, _ = assert_generates_alike(model, lm, input_ids=tokens(1, 4))
+        with pytest.raises(torch_kiln.ArgumentError, match="cannot hold a hook"):
+            lm.save("unused.kiln")
+    assert not torch.equal(plain.sequences, hooked.sequences)
+
+
+def test_stop_strings():
+    model, lm = generator("llama")
+    tokenizer = byte_tokenizer()
+    stop = tokenizer.decode(model.generate(tokens(1, 4), max_new_tokens=4)[0, -2:])
+    options = {"stop_strings": [stop], "tokenizer": tokenizer}
+    actual, _ = assert_generates_alike(model, lm, input_ids=tokens(1, 4), **options)
+    assert actual.sequences.shape == (1, 8)
+
+
 def test_a_change_between_two_tokens_is_followed():
     model, lm = generator("gpt2")
     weight = model.transformer.ln_f.weight
@@ -174,6 +201,7 @@ def test_making_another_model_traces_nothing(traces):
     lm.generate(tokens(1, 4), max_new_tokens=2)
     traces.clear()
     type("AnotherLlama", (type(model),), {})(model.config)
+    dataclasses.make_dataclass("AnotherOutput", ["x"], bases=(transformers.utils.ModelOutput,))(1)
     assert_generates_alike(model, lm, input_ids=tokens(1, 4))
     assert not traces
 
@@ -205,6 +233,17 @@ def test_a_failed_call_leaves_the_cache_usable():
     assert all(map(torch.equal, first.cache.tensors, before))
 
 
+def test_a_failed_first_call_leaves_no_source_in_the_cache():
+    model, lm = generator("t5")
+    cache = lm.generate(tokens(1, 4), max_new_tokens=2, return_dict_in_generate=True).cache
+    cache.reset()
+    with pytest.raises(IndexError):
+        lm(tokens(1, 4), decoder_input_ids=torch.tensor([[VOCABULARY]]), cache=cache)
+    arguments = {"input_ids": tokens(1, 4, seed=1), "decoder_input_ids": tokens(1, 1)}
+    actual = lm(**arguments, cache=cache).logits
+    torch.testing.assert_close(actual, model(**arguments).logits, rtol=1e-4, atol=2e-4)
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -212,6 +251,8 @@ def test_a_failed_call_leaves_the_cache_usable():
         ({"output_hidden_states": True, "return_dict_in_generate": True}, "output_hidden_states"),
         ({"cache_implementation": "quantized"}, "quantized"),
         ({"cache_implementation": "paged"}, "continuous batching"),
+        ({"is_causal": False}, "is_causal"),
+        ({"use_cache": False, "position_ids": torch.tensor([[0, 1, 0]])}, "packed sequences"),
         ({"cache": transformers.DynamicCache()}, "not a DynamicCache"),
     ],
 )
@@ -239,6 +280,8 @@ def test_bad_arguments():
         copy.deepcopy(generator("llama")[1])
     with pytest.raises(torch_kiln.ArgumentError, match="not a LlamaModel"):
         torch_kiln.compile_generator(model_named("llama").model)
+    with pytest.raises(torch_kiln.ArgumentError, match="not a OptimizedModule"):
+        torch_kiln.compile_generator(torch.compile(model_named("llama")))
     with pytest.raises(torch_kiln.ArgumentError, match="max_length must be"):
         torch_kiln.compile_generator(model_named("llama"), max_length=0)
 

@@ -22,7 +22,8 @@ def compile_generator(
     together can be `max_length` long. The other options are as for `compile`.
     The result's `save(path, tokenizer=None)` writes a file for `kiln generate`.
     """
-    if not (hasattr(model, "can_generate") and model.can_generate()) or isinstance(model, type):
+    # A wrapper passes `can_generate` on to the model within, but `generate` too, which would stay eager.
+    if not (hasattr(type(model), "can_generate") and model.can_generate()):
         raise ArgumentError(
             "compile_generator takes a model of transformers that can generate, such as one from "
             f"AutoModelForCausalLM, not a {type(model).__name__}"

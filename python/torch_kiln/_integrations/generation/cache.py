@@ -7,6 +7,7 @@ import torch
 from transformers.cache_utils import Cache
 
 from ...errors import ArgumentError
+from .calls import KeptCall
 from .layout import Layout
 
 
@@ -28,7 +29,7 @@ class FixedCache(Cache):
         self.layout = Layout((), ())
         self.tensors: list[torch.Tensor] = []
         """The first call makes them, since it knows the batch."""
-        self.last_call: tuple[Any, ...] | None = None
+        self.last_call: KeptCall | None = None
         """The generator's, to repeat it for the next token. It holds on to `tensors`."""
 
     def __getstate__(self) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """The arguments of a step, which are kept and refilled from token to token."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
@@ -13,6 +13,13 @@ def require_shape(name: str, given: Any, *shapes: Sequence[int]) -> None:
     if not isinstance(given, torch.Tensor) or given.shape not in shapes:
         shown = list(given.shape) if isinstance(given, torch.Tensor) else type(given).__name__
         raise ArgumentError(f"{name} must be a tensor of shape {list(shapes[0])}, not {shown}")
+
+
+class Source(NamedTuple):
+    """What the decoder of an encoder-decoder model attends to."""
+
+    encoded: torch.Tensor
+    mask: torch.Tensor | None
 
 
 class StepCall:
@@ -44,3 +51,12 @@ class StepCall:
         self._mask[:, :end] = 1 if mask is None else mask.bool().numpy(force=True)
         self._mask[:, end:] = 0
         self._start[()] = start
+
+
+class KeptCall(NamedTuple):
+    """A cache's latest call. It serves again for as long as the `key` stays the same."""
+
+    key: Hashable
+    call: StepCall
+    held: tuple[Any, ...]
+    """The key has their ids, which must not be reused."""

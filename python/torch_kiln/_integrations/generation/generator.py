@@ -9,7 +9,7 @@ from transformers.cache_utils import Cache, EncoderDecoderCache
 from ..._compiler.traces import Options
 from ...errors import ArgumentError
 from .cache import FixedCache
-from .calls import StepCall, require_shape
+from .calls import KeptCall, Source, StepCall, require_shape
 from .layout import Layout
 from .probe import find_layouts, require_fixed_capacity
 from .programs import Call, Kind, Programs
@@ -55,11 +55,15 @@ class Generator:
             "fewer with max_new_tokens, or give compile_generator a larger max_length"
         )
 
-    def _own(self, cache: Any, batch: int, layout: Layout) -> FixedCache:
-        if not isinstance(cache, FixedCache) or cache.capacity != self.max_length:
+    def _self_attention_cache(self, cache: Any) -> FixedCache:
+        own = getattr(cache, "self_attention_cache", cache)
+        if not isinstance(own, FixedCache) or own.capacity != self.max_length:
             raise ArgumentError(
-                f"the cache must be one that this generator has returned, not a {type(cache).__name__}"
+                f"the cache must be one that this generator has returned, not a {type(own).__name__}"
             )
+        return own
+
+    def _tensors_of(self, cache: FixedCache, batch: int, layout: Layout) -> list[torch.Tensor]:
         if not cache.tensors:
             cache.layout, cache.tensors = layout, layout.zeros(batch, self.max_length, self._device)
         elif cache.layout is not layout:
@@ -68,7 +72,7 @@ class Generator:
             raise ArgumentError(
                 f"the cache holds a batch of {cache.batch_size}, but the input one of {batch}"
             )
-        return cache
+        return cache.tensors
 
     def _has_dynamic_source(self, encoded: torch.Tensor) -> bool:
         """Sound and images often come in one size, for which static code is faster."""
@@ -86,13 +90,18 @@ class Generator:
         return self._programs.cross(layout, len(encoded) > 1, self._has_dynamic_source(encoded)), [encoded]
 
     def _step_call(
-        self, tokens: torch.Tensor, takes_positions: bool, cache: Any, gives_all_logits: bool, source: Any
+        self,
+        tokens: torch.Tensor,
+        takes_positions: bool,
+        cache: Any,
+        gives_all_logits: bool,
+        source: Source | None,
     ) -> StepCall:
         if tokens.ndim != 2 + tokens.is_floating_point() or not tokens.numel():
             raise ArgumentError(f"the input must hold a batch of tokens, not the shape {list(tokens.shape)}")
         batch, count = tokens.shape[:2]
-        layout, cross_layout = self.layouts(source and source[0])
-        others = self._own(getattr(cache, "self_attention_cache", cache), batch, layout).tensors
+        layout, cross_layout = self.layouts(source.encoded if source else None)
+        others = self._tensors_of(self._self_attention_cache(cache), batch, layout)
         kind = Kind(batch > 1, count > 1, takes_positions, gives_all_logits and count > 1)
         if source:
             encoded, mask = source
@@ -127,20 +136,22 @@ class Generator:
         positions: torch.Tensor | None,
         cache: Any,
         gives_all_logits: bool,
-        source: tuple[torch.Tensor, torch.Tensor | None] | None = None,
+        source: Source | None = None,
     ) -> torch.Tensor:
-        """Adds `tokens` to the cache. `source` is the encoder's output with its mask."""
-        own: Any = cache
-        kind: tuple[Any, ...] = self, tokens.shape, tokens.dtype, positions is None, gives_all_logits
+        """Adds `tokens` to the cache."""
+        own = self._self_attention_cache(cache)
+        if not own.length:
+            # A call that failed may have left the size of its batch, and its source.
+            cache.reset()
+        held: tuple[Any, ...] = ()
         if source:
-            self._fill_cross_cache(cache, source[0])
-            own = cache.self_attention_cache
-            kind += tuple(map(id, (*source, cache.cross_attention_cache.tensors)))
-        if not isinstance(own, FixedCache) or own.last_call is None or own.last_call[0] != kind:
+            self._fill_cross_cache(cache, source.encoded)
+            held = *source, cache.cross_attention_cache.tensors
+        key = self, tokens.shape, tokens.dtype, positions is None, gives_all_logits, *map(id, held)
+        if own.last_call is None or own.last_call.key != key:
             call = self._step_call(tokens, positions is not None, cache, gives_all_logits, source)
-            # The last item keeps the ids from being reused.
-            own.last_call = kind, call, source and (*source, cache.cross_attention_cache.tensors)
-        call = own.last_call[1]
+            own.last_call = KeptCall(key, call, held)
+        call = own.last_call.call
         if (end := own.length + tokens.shape[1]) > self.max_length:
             raise self.too_long(end)
         call.fill(tokens, mask, positions, own.length)
@@ -162,8 +173,8 @@ class Generator:
                 return
             with torch.no_grad():
                 encoded = model.get_encoder()(input_ids=ids, return_dict=True).last_hidden_state
-            source = encoded, None
-        self.layouts(source and source[0])
+            source = Source(encoded, None)
+        self.layouts(source.encoded if source else None)
         for count in (min(length, self.max_length), 1):
             tokens, cache = ids[:, :count], self.new_cache()
             if source:

@@ -13,6 +13,7 @@ import torch
 from transformers.modeling_outputs import BaseModelOutput, CausalLMOutputWithPast, Seq2SeqLMOutput
 
 from ...errors import ArgumentError
+from .calls import Source
 from .generator import Generator
 from .saving import save_generator
 from .steps import parameters_of
@@ -28,12 +29,23 @@ def _named(original: torch.nn.Module, args: Sequence[Any], kwargs: dict[str, Any
     return dict(**dict(zip(names, args, strict=False)), **kwargs)
 
 
-def _refuse(others: Mapping[str, Any]) -> None:
+def _unsupported(feature: str) -> ArgumentError:
+    return ArgumentError(f"a compiled generator does not support {feature}; use the model itself for it")
+
+
+def _is_off_by_default(original: torch.nn.Module, name: str) -> bool:
+    parameter = inspect.signature(type(original).forward).parameters.get(name)
+    return parameter is not None and parameter.default is False
+
+
+def _refuse(original: torch.nn.Module, others: Mapping[str, Any]) -> None:
+    """All but those that ask for nothing. False can be a request, as in `is_causal=False`."""
     for name, value in others.items():
-        if value is not None and value is not False and not (isinstance(value, dict) and not value):
-            raise ArgumentError(
-                f"a compiled generator does not support '{name}'; use the model itself for it"
-            )
+        if value is None or (isinstance(value, dict) and not value):
+            continue
+        if value is False and (name.startswith("output_") or _is_off_by_default(original, name)):
+            continue
+        raise _unsupported(f"'{name}'")
 
 
 def _only_input(given: dict[str, Any], *names: str) -> tuple[str, torch.Tensor]:
@@ -61,7 +73,7 @@ class _CompiledEncoder:
         given = _named(model.get_encoder(), args, kwargs)
         name, source = _only_input(given, model.main_input_name, "inputs_embeds")
         mask, as_tuple = given.pop("attention_mask", None), given.pop("return_dict", None) is False
-        _refuse(given)
+        _refuse(model.get_encoder(), given)
         executable, tensors = self._generator.encoder_call(name, source, mask)
         encoded = executable(*tensors)
         return (encoded,) if as_tuple else BaseModelOutput(last_hidden_state=encoded)
@@ -83,10 +95,18 @@ class _CompiledModel:
         _, tokens = _only_input(given, prefix + "input_ids", prefix + "inputs_embeds")
         mask, positions = given.pop(prefix + "attention_mask", None), given.pop(prefix + "position_ids", None)
         old_name = given.pop("past_key_values", None)
-        cache, keeps_cache = given.pop("cache", old_name), given.pop("use_cache", None) is not False
+        cache, keeps_cache = given.pop("cache", old_name), given.pop("use_cache", None)
+        if keeps_cache is None:
+            keeps_cache = getattr(self.config, "use_cache", None) is not False
         kept, as_tuple = given.pop("logits_to_keep", 0), given.pop("return_dict", None) is False
         source = self._source(given) if prefix else None
-        _refuse(given)
+        # `generate` passes on what it was given for `stop_strings` and token healing, and models ignore it.
+        given.pop("tokenizer", None)
+        _refuse(generator.model, given)
+        # With neither a cache nor a mask, transformers starts a new sequence wherever the positions jump.
+        is_bare = cache is None and mask is None and not keeps_cache
+        if is_bare and positions is not None and (positions.diff() != 1).any():
+            raise _unsupported("packed sequences")
 
         used = generator.new_cache() if cache is None else cache
         is_last = type(kept) is int and kept == 1
@@ -97,14 +117,16 @@ class _CompiledModel:
             Seq2SeqLMOutput if source else CausalLMOutputWithPast,
             logits=logits,
             cache=used if keeps_cache else cache,
-            encoder_last_hidden_state=source and source[0],
+            encoder_last_hidden_state=source.encoded if source else None,
         )
         return output.to_tuple() if as_tuple else output
 
-    def _source(self, given: dict[str, Any]) -> tuple[torch.Tensor, torch.Tensor | None]:
+    def _source(self, given: dict[str, Any]) -> Source:
         mask, encoded = given.pop("attention_mask", None), given.pop("encoder_outputs", None)
         inputs = {x: given.pop(x, None) for x in (self._generator.model.main_input_name, "inputs_embeds")}
-        return (self._encoder(**inputs, attention_mask=mask) if encoded is None else encoded)[0], mask
+        if encoded is None:
+            encoded = self._encoder(**inputs, attention_mask=mask)
+        return Source(encoded[0], mask)
 
     def get_encoder(self, modality: str | None = None) -> Any:
         return (
@@ -115,7 +137,8 @@ class _CompiledModel:
         self, config: Any, model_kwargs: dict[str, Any], mode: Any, batch_size: int, max_cache_length: int
     ) -> None:
         generator = self._generator
-        _refuse({"cache_implementation='quantized'": config.cache_implementation == "quantized"})
+        if config.cache_implementation == "quantized":
+            raise _unsupported("cache_implementation='quantized'")
         # The model's own default is often far more than it will write, so that fails only once it is reached.
         is_asked_for = config.max_new_tokens != self.generation_config.max_new_tokens
         if is_asked_for and max_cache_length >= generator.max_length:
@@ -131,7 +154,7 @@ class _CompiledModel:
             return super()._sample(input_ids, *args, **kwargs)  # type: ignore[misc]
 
     def init_continuous_batching(self, *args: Any, **kwargs: Any) -> None:
-        _refuse({"continuous batching": True})
+        raise _unsupported("continuous batching")
 
     @property
     def device(self) -> torch.device:
@@ -144,7 +167,7 @@ class _CompiledModel:
 
 
 def _with_forward(original: torch.nn.Module, compiled: Any, **attributes: Any) -> Any:
-    """It shares the modules and weights of `original`, which stays as it is."""
+    """It shares the modules, weights and hooks of `original`, which stays as it is."""
     kind = type(original)
 
     # transformers decides from the signature what to pass.
@@ -156,10 +179,10 @@ def _with_forward(original: torch.nn.Module, compiled: Any, **attributes: Any) -
     forward.__signature__ = inspect.signature(kind.forward)  # type: ignore[attr-defined]
     subclass = type(kind.__name__, (compiled, kind), {"forward": forward, "__module__": kind.__module__})
     result: Any = object.__new__(subclass)
-    for name, value in vars(original).items():
-        if name not in ("forward", "generate", "_compiled_call_impl"):
-            vars(result)[name] = copy.copy(value) if "hook" in name else value
-    vars(result).update(attributes)
+    vars(result).update(vars(original), **attributes)
+    # These would run the original.
+    for name in ("forward", "generate", "_compiled_call_impl"):
+        vars(result).pop(name, None)
     return result
 
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.export import Dim
+from transformers.utils.generic import _registered_model_output_types
 from transformers.utils.output_capturing import _CAN_RECORD_REGISTRY
 
 from ..._compiler.executable import CompilingExecutable
@@ -49,8 +50,9 @@ class Programs:
 
     def __init__(self, model: Any, max_length: int, options: Options) -> None:
         self._model, self._max_length = model, max_length
-        # Making a model of any other class adds to this table, which serves only outputs that we refuse.
-        self._options = dataclasses.replace(options, unwatched=(_CAN_RECORD_REGISTRY,))
+        # Each new class of model or of output adds to these tables, and no program depends on them.
+        tables = _CAN_RECORD_REGISTRY, _registered_model_output_types
+        self._options = dataclasses.replace(options, unwatched=tables)
         self.made: dict[Hashable, CompilingExecutable] = {}
 
     def _executable(self, module: torch.nn.Module, sizes: Sequence[dict[int, Any]]) -> CompilingExecutable:
