@@ -44,6 +44,7 @@ case(
     lambda x: x * abs((n := x.size(0)) - 12) + (n << 1) - (n >> 1) + (n & 3) * (n | 2) + (n ^ 5),
     floats("s"),
 )
+case("size_in_powers", lambda x: x * 1.5 ** x.size(0) + x.size(0) ** -0.5, floats("s"))
 case("size_rounded", lambda x: x[: round(x.size(0) / 2)] * round(x.size(0) * -0.3), floats("s"))
 case("size_compared_with_float", lambda x: (x.size(0) < 9.5, 9.5 < x.size(0)), floats("s"))  # noqa: SIM300
 case("size_as_divisor", lambda x: torch.div(x, x.size(0), rounding_mode="floor"), ints(-99, 99, "s"))

@@ -67,6 +67,12 @@ def launches(compiled: Executable, *calls: Sequence[Any]) -> list[str]:
     return [line.removeprefix("launched ") for line in _call(compiled, calls)[0].splitlines()]
 
 
+def bytes_read(compiled: Executable, args: Sequence[Any]) -> list[int]:
+    """From global memory, by each kernel of a call, if all its workgroups read as much as the first."""
+    lines = _call(compiled, [args], KILN_RUN_KERNELS="1", KILN_COUNT_BYTES="1")[0].splitlines()
+    return [int(line.removeprefix("read ")) for line in lines if line.startswith("read ")]
+
+
 def interpreted(compiled: Executable, *calls: Sequence[Any]) -> list[tuple[list[Any], Sequence[Any]]]:
     """The leaves of each call's result, and its arguments afterwards."""
     return pytree.tree_map_only(np.ndarray, _as_tensor, _call(compiled, calls, KILN_RUN_KERNELS="1")[1])

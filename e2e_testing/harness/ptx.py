@@ -4,6 +4,7 @@ import re
 import shutil
 import subprocess
 import tempfile
+from typing import NamedTuple
 
 from torch_kiln import Executable
 from torch_kiln._runtime.code import Code
@@ -17,6 +18,26 @@ _MOST_BUFFERS = 16
 def ptx_of(compiled: Executable | Code) -> list[str]:
     binary = bytes((compiled if isinstance(compiled, Code) else compiled._main_program().code).binary)
     return [text.decode() for text in re.findall(rb"\.version \d+\.\d+\s+\.target sm_[^\0]*", binary)]
+
+
+class Usage(NamedTuple):
+    """Of one thread of a kernel."""
+
+    registers: int
+    spilled_bytes: int
+
+
+def usage_of(compiled: Executable | Code, gpu: str = "sm_80") -> dict[str, Usage]:
+    """By kernel, as ptxas reports it."""
+    found = {}
+    for text in ptx_of(compiled):
+        with tempfile.TemporaryDirectory() as folder:
+            command = ["ptxas", f"-arch={gpu}", "-v", "-o", f"{folder}/out.cubin", "-"]
+            report = subprocess.run(command, input=text, capture_output=True, text=True, check=True).stderr
+        entries = r"entry function '(\w+)'.*?(\d+) bytes spill stores.*?Used (\d+) registers"
+        for name, spilled, registers in re.findall(entries, report, re.DOTALL):
+            found[name] = Usage(int(registers), int(spilled))
+    return found
 
 
 def assemble(compiled: Executable | Code) -> str:

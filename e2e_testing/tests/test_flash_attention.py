@@ -6,7 +6,6 @@ import zlib
 
 import pytest
 import torch
-import torch.nn.functional as F
 from torch.export import Dim
 
 import torch_kiln

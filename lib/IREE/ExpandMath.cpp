@@ -110,7 +110,16 @@ static Scalar float32Log(Scalar x) {
          isTiny.select(x.like(24 * std::numbers::ln2), x.like(0));
 }
 
+/// IREE's host has no such op, which a power of a size needs.
+static Scalar copySignOnHost(ImplicitLocOpBuilder &b, math::CopySignOp op) {
+  Scalar size = magnitude({b, op.getLhs(), op.getType()}), sign(b, op.getRhs(), op.getType());
+  Type word = b.getIntegerType(op.getType().getIntOrFloatBitWidth(), /*isSigned=*/true);
+  return (sign.bitcast(word) < 0).select(-size, size);
+}
+
 static Scalar expandLast(ImplicitLocOpBuilder &b, Operation *op) {
+  if (isa<math::CopySignOp>(op) && !op->getParentOfType<linalg::LinalgOp>())
+    return copySignOnHost(b, cast<math::CopySignOp>(op));
   if (!isa<math::ExpOp, math::LogOp>(op) || !op->getResult(0).getType().isF32())
     return {};
   Scalar x(b, op->getOperand(0), b.getF32Type());

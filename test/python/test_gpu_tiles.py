@@ -1,6 +1,7 @@
 """Matmul and convolution by tiles. Vulkan runs on whatever device there is, and PTX is interpreted."""
 
 import re
+import shutil
 
 import pytest
 import torch
@@ -8,9 +9,9 @@ import torch.nn.functional as F
 from torch.export import Dim
 
 import torch_kiln
-from e2e_testing.harness.cuda_stand_in import assert_interpreted_match
+from e2e_testing.harness.cuda_stand_in import assert_interpreted_match, bytes_read
 from e2e_testing.harness.matching import assert_matches
-from e2e_testing.harness.ptx import assemble
+from e2e_testing.harness.ptx import assemble, usage_of
 from e2e_testing.harness.tiles import TILES, forcing
 
 GPUS = ["vulkan", pytest.param("cuda", marks=pytest.mark.cuda)]
@@ -122,3 +123,23 @@ def test_narrow_products_use_tensor_cores_and_asynchronous_copies(dtype, instruc
     operands = small_integers(50, 96, dtype=dtype), small_integers(72, 96, dtype=dtype)
     ptx = assemble(torch_kiln.compile(model, operands, backend="cuda", target="sm_80"))
     assert instruction in ptx and "cp.async.cg" in ptx
+
+
+@pytest.mark.skipif(not shutil.which("ptxas"), reason="tools/setup fetches ptxas on x86-64")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+def test_large_kernels_spill_no_registers(dtype):
+    def model(x):
+        heads = x.view(1, 16, 2048, 128)
+        return x @ x.T, x.softmax(1), F.scaled_dot_product_attention(heads, heads, heads, is_causal=True)
+
+    compiled = torch_kiln.compile(
+        model, (torch.empty(2048, 2048, dtype=dtype),), backend="cuda", target="sm_80"
+    )
+    usages = usage_of(compiled)
+    assert len(usages) == 4 and not any(usage.spilled_bytes for usage in usages.values()), usages
+
+
+def test_a_large_float32_matmul_does_32_operations_for_each_byte():
+    x = torch.zeros(2048, 256)
+    compiled = torch_kiln.compile(lambda x: x @ x.T, (x,), backend="cuda", target="sm_80")
+    assert x.nbytes <= sum(bytes_read(compiled, [x])) <= 2 * 2048 * 2048 * 256 / 32

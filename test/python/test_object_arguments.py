@@ -135,6 +135,23 @@ def test_a_changed_list_may_occur_only_once(model):
     assert shared == []
 
 
+def test_a_list_that_occurs_twice_is_refused_before_any_write():
+    fast, total, shared = torch_kiln.compile(lambda x, a, b: a.append(1) or x.add_(1) * len(b)), X.clone(), []
+    with pytest.raises(torch_kiln.ArgumentError, match="list that occurs twice"):
+        fast(total, shared, shared)
+    assert torch.equal(total, X)
+
+
+@pytest.mark.parametrize("holder", [dict, lambda table: types.SimpleNamespace(table=table)])
+def test_equal_keys_of_other_types_are_told_apart(holder):
+    def model(given):
+        return X.long() * next(iter(getattr(given, "table", given)))
+
+    fast = torch_kiln.compile(model)
+    for key in 1, 1.0, 1:
+        torch.testing.assert_close(fast(holder({key: X})), model(holder({key: X})))
+
+
 def test_an_object_that_the_model_holds_too_is_refused():
     default = types.SimpleNamespace()
 

@@ -76,6 +76,16 @@ def test_it_follows_the_generation_config(tmp_path, monkeypatch):
     assert (result.exit_code, result.stdout.split()) == (0, penalised[: penalised.index(penalised[-2])])
 
 
+def test_a_forced_first_token(tmp_path, monkeypatch):
+    model, lm = generator("t5")
+    config = copy.deepcopy(lm.generation_config)
+    config.update(forced_bos_token_id=21)
+    monkeypatch.setattr(lm, "generation_config", config)
+    lm.save(tmp_path / "lm.kiln", tokenizer=word_tokenizer())
+    words = kiln_generate(tmp_path / "lm.kiln", "w7 w8", "-n", 6).stdout.split()
+    assert words == eager_words(model, [7, 8], 6, forced_bos_token_id=21) and words[0] == "w21"
+
+
 def test_a_seed_repeats(saved):
     first, again, other = (
         kiln_generate(saved, "w7", "-n", 12, "--temperature", 2, "--top-p", 0.95, "--seed", seed).stdout

@@ -43,6 +43,9 @@ public:
     }
   }
 
+  /// From global memory.
+  size_t bytesRead = 0;
+
 private:
   static constexpr size_t kWarp = 32;
 
@@ -156,6 +159,7 @@ private:
     std::array<uint32_t, 8> words{};
     char *memory =
         isShared ? reinterpret_cast<char *>(words.data()) : global(address, bytes, isLoad);
+    bytesRead += isLoad && !isShared ? bytes : 0;
     for (size_t at = 0; isShared && isLoad && 4 * at < bytes; ++at)
       words[at] = shared.read(aligned(address, 4) + 4 * at, thread.number);
     for (size_t at = 0; at < slots.size(); ++at) {
@@ -182,6 +186,7 @@ private:
     } else {
       size_t bytes = thread[x[2]], read = static_cast<uint32_t>(thread[x.back()]);
       std::array<uint32_t, 4> words{};
+      bytesRead += read;
       std::memcpy(words.data(), global(thread[x[1]], bytes, /*isLoad=*/false), read);
       for (size_t at = 0; 4 * at < bytes; ++at) {
         Bits address = aligned(static_cast<uint32_t>(thread[x[0]]), bytes) + 4 * at;

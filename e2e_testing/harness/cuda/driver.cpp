@@ -1,6 +1,7 @@
 // Takes the place of libcuda on a machine without a GPU. It keeps memory on the host, and refuses
 // and reports each call that breaks a limit which CUDA documents. With KILN_RUN_KERNELS in the
-// environment, it interprets the kernels.
+// environment, it interprets the kernels. With KILN_COUNT_BYTES too, it runs one block of each, and
+// prints what they would all read from global memory.
 #include "Machine.h"
 
 #include <array>
@@ -22,6 +23,7 @@ enum Status : int { Success = 0, InvalidValue = 1, InvalidContext = 201, NotSupp
 constexpr int kSharedBytes = 99 << 10, kThreads = 1024, kGridRows = 65535, kLongestLoad = 16;
 
 const bool kRunsKernels = std::getenv("KILN_RUN_KERNELS");
+const bool kCountsBytes = std::getenv("KILN_COUNT_BYTES");
 
 std::mutex mutex;
 std::map<const char *, size_t> allocations;
@@ -57,10 +59,10 @@ Status forget(char *address) {
   return Success;
 }
 
-/// What a kernel has not written is NaN, or zero if none runs.
+/// What a kernel has not written is NaN, or zero unless all of them run.
 char *newMemory(size_t bytes) {
   auto *memory = static_cast<char *>(std::calloc(bytes + kLongestLoad, 1));
-  std::memset(memory, -1, kRunsKernels ? bytes : 0);
+  std::memset(memory, -1, kRunsKernels && !kCountsBytes ? bytes : 0);
   return memory;
 }
 
@@ -137,8 +139,10 @@ Status launch(ptx::Program *kernel, unsigned x, unsigned y, unsigned z, unsigned
   if (!kRunsKernels)
     return Success;
   ptx::Machine machine(*kernel, static_cast<int>(threads), sharedBytes, isAllocated);
-  for (unsigned block = 0; block < x; ++block)
+  for (unsigned block = 0; block < (kCountsBytes ? 1 : x); ++block)
     machine.runBlock(block);
+  if (kCountsBytes)
+    std::printf("read %zu\n", machine.bytesRead * x);
   return Success;
 } catch (const std::exception &error) {
   return refuse(kernel->name + " has " + error.what());

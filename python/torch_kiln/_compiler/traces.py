@@ -63,10 +63,10 @@ class Declaration:
     """The arguments that a trace takes."""
 
     interface: Interface
-    structure: Any
+    nesting: Hashable
 
     def check(self, arguments: Arguments) -> Symbols:
-        if arguments.structure != self.structure:
+        if arguments.nesting != self.nesting:
             raise self.interface.other_arguments(arguments.paths())
         return self.interface.check(arguments.leaves)
 
@@ -78,7 +78,7 @@ class Trace:
         """`root` and `harmless` are as for ObjectWatch."""
         _, containers = flattened(arguments.tree())
         self.interface = dataclasses.replace(captured.interface, containers=containers)
-        self.declaration = Declaration(dataclasses.replace(self.interface, state=()), arguments.structure)
+        self.declaration = Declaration(dataclasses.replace(self.interface, state=()), arguments.nesting)
         self.effects, self.switches, self._options = captured.effects, captured.switches, options
         in_place: InPlace = "all" if options.trains else "parts"
         self.source = import_graph(captured, in_place, options.restores, options.follows_tf32)
@@ -226,6 +226,8 @@ class Call:
             )
         if trace.effects.objects:
             require_callers_own(bind().objects, trace.owners)
+        if trace.effects.refilled or trace.effects.updates:
+            trace.effects.require_unshared(bind())
         outputs = self.plan.outputs(leaves, state)
         trace.effects.aliases.apply(self._symbols, given, outputs)
         copies = trace.effects.assign(outputs, carried, self._symbols, bind)

@@ -98,6 +98,8 @@ class Generation(TypedDict):
     max_length: _Positive
     cache: list[CacheTensor]
     decoder_start_token: _Count | None
+    forced_first_token: NotRequired[_Count | None]
+    """It follows a lone start token, as the language of a translation does."""
     end_tokens: list[int]
     sampling: Sampling
     tokenizer: str | None

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -12,7 +12,7 @@ from ..errors import ArgumentError, ExecutionError, KilnError
 from . import arrays
 from .arrays import Array, Place
 from .code import Code, Views
-from .gpu.resident import Resident
+from .gpu.resident import STAYING, Resident
 from .hardware import Target
 from .interface import Interface, Symbols
 from .results import Spare, are_large
@@ -109,6 +109,9 @@ class Plan:
             elif shape is None:
                 outputs[index] = written[index]
 
+    def _staying(self) -> Mapping[int, Resident] | None:
+        return STAYING.get() if self._code.target.backend in ("cuda", "vulkan") else None
+
     def __call__(self, leaves: Sequence[Any]) -> Any:
         return self._interface.results.fill(self.outputs(leaves, self._interface.state))
 
@@ -119,7 +122,12 @@ class Plan:
         """
         code, interface, inputs = self._code, self._interface, [leaves[index] for index in self._tensors]
         needs_more = interface.state or interface.takes_seed or interface.unsized or self._has_complex
-        if needs_more or not isinstance(code, Code) or any(arrays.dense(x) is not x for x in inputs):
+        if (
+            needs_more
+            or self._staying()
+            or not isinstance(code, Code)
+            or any(arrays.dense(x) is not x for x in inputs)
+        ):
             return None
         makers, views, ordinal = self._makers, Views(), self._ordinal
         template: list[Array | None] = [None] * len(makers)
@@ -168,6 +176,9 @@ class Plan:
 
         for index, resident in enumerate(self._residents, len(self._tensors)):
             inputs[index] = resident
+        given = inputs
+        if residents := self._staying():
+            inputs = [residents.get(id(array), array) for array in given]
         for position, index in changed:
             if isinstance(inputs[index], Resident) or position in self._code.overwriting:
                 outputs[position] = inputs[index]
@@ -182,3 +193,5 @@ class Plan:
         for position, index in changed:
             if outputs[position] is not inputs[index]:
                 arrays.assign(inputs[index], outputs[position])
+            elif inputs is not given:
+                outputs[position] = given[index]

@@ -57,6 +57,8 @@ class Arguments:
     """The plain objects among them, with the lists and dicts within those."""
     classes: tuple[type, ...] = ()
     """Of `objects`."""
+    unusual_keys: tuple[Hashable, ...] = ()
+    """Of dicts. `structure` takes 1, 1.0 and True for the same key."""
 
     @staticmethod
     def bind(
@@ -66,17 +68,27 @@ class Arguments:
         counts: Collection[Path] = (),
     ) -> "Arguments":
         """`counts` are as for `opened`."""
-        leaves, structure = pytree.tree_flatten(given := bind(signature, args, kwargs))
+        keys: list[Hashable] = []
+
+        def note_keys(node: Any) -> bool:
+            if isinstance(node, dict):
+                keys.append(tuple(repr(key) for key in node if type(key) not in (str, int)))
+            return False
+
+        leaves, structure = pytree.tree_flatten(given := bind(signature, args, kwargs), note_keys)
         objects: list[Any] = []
         if any(map(is_plain_object, leaves)):
             tree, objects = opened(given, counts)
-            leaves, structure = pytree.tree_flatten(tree)
+            leaves, structure = pytree.tree_flatten(tree, note_keys)
         layouts = [
             None if storage_problem(x) else layout_of(x) for x in leaves if isinstance(x, torch.Tensor)
         ]
-        return Arguments(
-            signature, leaves, structure, tuple(layouts), given, objects, tuple(set(map(type, objects)))
-        )
+        classes, unusual = tuple(set(map(type, objects))), tuple(keys) if any(keys) else ()
+        return Arguments(signature, leaves, structure, tuple(layouts), given, objects, classes, unusual)
+
+    @property
+    def nesting(self) -> Hashable:
+        return self.structure, self.unusual_keys
 
     def tree(self) -> dict[str, Any]:
         """By parameter name, with the objects opened."""
@@ -106,7 +118,7 @@ class Arguments:
 
     def key(self) -> Hashable:
         """Equal for calls that a compiled program cannot tell apart."""
-        return self.structure, self.layouts, *(self._leaf_key(index) for index in range(len(self.leaves)))
+        return self.nesting, self.layouts, *(self._leaf_key(index) for index in range(len(self.leaves)))
 
     def _leaf_key(self, index: int) -> Hashable:
         leaf = self.leaves[index]

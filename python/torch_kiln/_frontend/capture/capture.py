@@ -40,8 +40,8 @@ from .scans import rewrite_scans
 from .settings import forget_control_flow, tracing_settings
 from .sharing import find_sharing
 from .storages import nodes_within, storage_of
-from .training_mode import training_ops
 from .tf32 import Tf32
+from .training_mode import training_ops
 from .weights import Weight, lift_weights
 
 aten = torch.ops.aten

@@ -69,8 +69,9 @@ class Effects:
             tensors += leaves
         return tensors
 
-    def _require_unshared(self, containers: Sequence[Any], objects: Sequence[Any]) -> None:
+    def require_unshared(self, arguments: Arguments) -> None:
         """The trace had a list of its own for each place, and saw a change only where it was made."""
+        containers, objects = list(containers_in(tuple(arguments.given.values()))), arguments.objects
         places = Counter(map(id, (*containers, *objects)))
         for x in (*(containers[n] for n in self.refilled), *(objects[x.number] for x in self.updates)):
             if places[id(x)] > 1:
@@ -88,10 +89,7 @@ class Effects:
     ) -> dict[int, Any]:
         """Gives the `copies` for the result's template."""
         arguments: Any = bind() if self.refilled or self.objects else None
-        containers = []
-        if self.refilled or self.updates:
-            containers = list(containers_in(tuple(arguments.given.values())))
-            self._require_unshared(containers, arguments.objects)
+        containers = list(containers_in(tuple(arguments.given.values()))) if self.refilled else []
         copies = dict(zip(map(id, self.objects), arguments.objects, strict=True)) if self.objects else {}
         news = map(_rebound, outputs[len(outputs) - len(carried) :], carried)
         for slot, structure in self.structures.items():

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from transformers.cache_utils import Cache
 
+from ..._runtime.gpu.resident import Resident, residents_of
 from ...errors import ArgumentError
 from .calls import KeptCall
 from .layout import Layout
@@ -29,10 +30,22 @@ class FixedCache(Cache):
         self.layout = Layout((), ())
         self.tensors: list[torch.Tensor] = []
         """The first call makes them, since it knows the batch."""
+        self._residents: dict[int, Resident] = {}
         self.last_call: KeptCall | None = None
         """The generator's, to repeat it for the next token. It holds on to `tensors`."""
 
+    def residents(self) -> dict[int, Resident]:
+        """For a GPU that torch has no tensors on. They hold the values until the host looks at the cache."""
+        self._residents = self._residents or residents_of(self.tensors)
+        return self._residents
+
+    def _bring_back(self) -> None:
+        for resident in self._residents.values():
+            resident.on_host()
+        self._residents = {}
+
     def __getstate__(self) -> dict[str, Any]:
+        self._bring_back()
         return vars(self) | {"last_call": None}
 
     def __repr__(self) -> str:
@@ -63,6 +76,7 @@ class FixedCache(Cache):
         return bool(self.tensors)
 
     def _used(self) -> list[torch.Tensor]:
+        self._bring_back()
         return [x[:, :, :, : self.length] for x in self.tensors]
 
     def update(self, *args: Any, **kwargs: Any) -> Any:
@@ -83,6 +97,7 @@ class FixedCache(Cache):
         """Sliding layers keep all their rows anyway."""
 
     def clear_rows(self, start: int, end: int) -> None:
+        self._bring_back()
         for tensor in self.tensors:
             tensor[:, :, :, start:end] = 0
 
@@ -94,7 +109,7 @@ class FixedCache(Cache):
         self.length = length
 
     def reset(self) -> None:
-        self.tensors, self.length, self.last_call = [], 0, None
+        self.tensors, self.length, self.last_call, self._residents = [], 0, None, {}
 
     def batch_select_indices(self, indices: torch.Tensor) -> None:
         chosen = [x[:, indices] for x in self._used()]

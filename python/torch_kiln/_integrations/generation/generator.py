@@ -7,6 +7,7 @@ import torch
 from transformers.cache_utils import Cache, EncoderDecoderCache
 
 from ..._compiler.traces import Options
+from ..._runtime.gpu.resident import staying
 from ...errors import ArgumentError
 from .cache import FixedCache
 from .calls import KeptCall, Source, StepCall, require_shape
@@ -28,7 +29,8 @@ class Generator:
         self._device = (
             model.device if model.device.type == "cuda" else torch.device("cuda" if on_gpu else "cpu")
         )
-        """Where the cache lives."""
+        """Where the cache's tensors live."""
+        self._keeps_copy = options.toolchain.target.backend in ("cuda", "vulkan") and self._device == _CPU
         self._first_source_length: int | None = None
         self.reads_text = model.main_input_name == "input_ids"
 
@@ -155,8 +157,12 @@ class Generator:
         if (end := own.length + tokens.shape[1]) > self.max_length:
             raise self.too_long(end)
         call.fill(tokens, mask, positions, own.length)
+        residents = {}
+        if self._keeps_copy:
+            residents = own.residents() | (cache.cross_attention_cache.residents() if source else {})
         try:
-            logits = call.run()
+            with staying(residents):
+                logits = call.run()
         except BaseException:
             own.clear_rows(own.length, end)
             raise

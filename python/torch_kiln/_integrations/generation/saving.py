@@ -16,7 +16,7 @@ from .generator import Generator
 # Settings that change which tokens come, and that the runtime's loop lacks.
 _LEFT_OUT = """
     bad_words_ids begin_suppress_tokens encoder_no_repeat_ngram_size encoder_repetition_penalty epsilon_cutoff
-    eta_cutoff exponential_decay_length_penalty forced_bos_token_id forced_eos_token_id guidance_scale
+    eta_cutoff exponential_decay_length_penalty forced_eos_token_id guidance_scale
     min_length min_new_tokens no_repeat_ngram_size num_beams sequence_bias stop_strings suppress_tokens top_h
     typical_p watermarking_config
 """.split()
@@ -104,6 +104,7 @@ def save_generator(path: str | os.PathLike[str], generator: Generator, config: A
         max_length=generator.max_length,
         cache=list(generator.layouts()[0].tensors),
         decoder_start_token=first,
+        forced_first_token=config.forced_bos_token_id,
         end_tokens=[ends] if isinstance(ends, int) else list(map(int, ends)),
         sampling=_sampling(config),
         **_tokenizer_entries(model, tokenizer),  # type: ignore[typeddict-item]

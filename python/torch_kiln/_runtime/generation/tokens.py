@@ -8,6 +8,7 @@ import numpy as np
 from ...errors import ArgumentError, ExecutionError
 from .. import arrays
 from ..executable import Executable
+from ..gpu.resident import residents_of, staying
 from ..manifest import Generation, Sampling
 from .sampling import next_token
 
@@ -40,18 +41,19 @@ def new_tokens(
         fixed["source_mask"] = np.ones_like(source)
         fixed["encoded"] = model(source=source, source_mask=fixed["source_mask"])
         cache += model(encoded=fixed["encoded"])
-    random, start = np.random.default_rng(seed), 0
+    random, start, residents = np.random.default_rng(seed), 0, residents_of(cache)
     for end in range(len(tokens), len(tokens) + count if count else capacity):
         mask[:, start:end] = 1
-        logits = model(
-            input_ids=np.array([tokens[start:]], np.int64),
-            position_ids=np.arange(start, end)[None],
-            start=np.array(start),
-            cache=tuple(cache),
-            **fixed,
-        )
-        start = end
-        tokens.append(next_token(logits[0, -1], tokens, sampling, random))
+        with staying(residents):
+            logits = model(
+                input_ids=np.array([tokens[start:]], np.int64),
+                position_ids=np.arange(start, end)[None],
+                start=np.array(start),
+                cache=tuple(cache),
+                **fixed,
+            )
+        start, forced = end, saved.get("forced_first_token") if end == 1 else None
+        tokens.append(next_token(logits[0, -1], tokens, sampling, random) if forced is None else forced)
         if tokens[-1] in saved["end_tokens"]:
             return
         yield tokens[-1]

@@ -1,10 +1,17 @@
-"""The state of a loaded model, which stays on a GPU between calls since nothing else can see it."""
+"""Arrays that stay on a GPU between calls, since nothing else looks at them meanwhile.
 
+They are the state of a loaded model, and a generator's cache.
+"""
+
+import contextlib
+import contextvars
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
 from .. import arrays
+from ..arrays import Array
 from ..convention import converted, stored_dtype
 from .device import Block, Gpu, Operand
 
@@ -46,3 +53,22 @@ class Resident:
                 held.gpu.download([(arrays.as_bytes(array), block)])
             self.parts[...] = array
         return self.parts
+
+
+STAYING = contextvars.ContextVar[Mapping[int, Resident] | None]("staying", default=None)
+"""By the id of an argument, what stands for it in a call on a GPU."""
+
+
+def residents_of(on_host: Iterable[Array]) -> dict[int, Resident]:
+    """For `staying`. The arrays are dense, and the caller keeps them alive."""
+    return {id(array): Resident(arrays.as_numpy(array)) for array in on_host}
+
+
+@contextlib.contextmanager
+def staying(residents: Mapping[int, Resident]) -> Iterator[None]:
+    """Calls on a GPU leave the new values of these arguments there. The arrays themselves are then outdated."""
+    token = STAYING.set(residents)
+    try:
+        yield
+    finally:
+        STAYING.reset(token)
