@@ -45,7 +45,9 @@ PINNED = {
         "libzlib ==1.3.2": "eb8a0db0aa570124f7d2a93d7c7f596e3390df5e047818d873baad32985fc736",
         "mesa-lavapipe ==26.2.3": "b33364c47fb374dd6ddd8aa01ad811bd5b658a6427cefd2a14a5e11474390e18",
         "spirv-tools ==2026.4": "a24d01b6ebb6050734eb305ed08ba194b40f0d6682244485bb94f9c5f3588095",
-        "vulkan-validation-layers ==1.4.341.0": "cba0a22b89fb23c307bb5c742fe15934cfcc82f8bd10a35731e77185b716adf7",
+        "vulkan-validation-layers ==1.4.341.0": (
+            "cba0a22b89fb23c307bb5c742fe15934cfcc82f8bd10a35731e77185b716adf7"
+        ),
         "wayland ==1.26.0": "df65b987979e6d7f88e756494da5a230d4f2d08d17437d04eecd35559c3a04e4",
         "xorg-libx11 ==1.8.13": "68053eebfa9f0d91666786c8fb5839d989aa9b869add92cb8815228bb2d7302c",
         "xorg-libxau ==1.0.12": "3ec065b94554dc48a4ca582a960a5484bc166b26e83ce0954653e08d17e8bd53",

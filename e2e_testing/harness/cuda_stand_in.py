@@ -42,16 +42,26 @@ def _driver() -> tempfile.TemporaryDirectory[str]:
     return folder
 
 
+def run_script(*words: str | Path) -> str:
+    """Python with these arguments, on a stand-in that runs the kernels. Gives what it prints."""
+    variables = {"KILN_RUN_KERNELS": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
+    return _run([sys.executable, *words], b"", variables)
+
+
+def _run(command: Sequence[str | Path], given: bytes, variables: dict[str, str]) -> str:
+    variables = os.environ | variables | {"LD_LIBRARY_PATH": _driver().name}
+    done = subprocess.run(command, input=given, env=variables, capture_output=True)
+    assert done.returncode == 0 and b"CUDA refuses" not in done.stderr, done.stderr.decode()
+    return done.stdout.decode()
+
+
 def _call(compiled: Executable, calls: Sequence[Sequence[Any]], **variables: str) -> tuple[str, Any]:
     """In another process. Gives what that prints, and what it pickles."""
     given = pickle.dumps(pytree.tree_map_only(torch.Tensor, _as_array, calls))
     with tempfile.TemporaryDirectory() as folder:
         save_for(compiled, calls, model := Path(folder, "model.kiln"))
         command = [sys.executable, "-c", _CALLER, model, results := Path(folder, "results")]
-        variables = os.environ | variables | {"LD_LIBRARY_PATH": _driver().name}
-        done = subprocess.run(command, input=given, env=variables, capture_output=True)
-        assert done.returncode == 0 and b"CUDA refuses" not in done.stderr, done.stderr.decode()
-        return done.stdout.decode(), pickle.loads(results.read_bytes())
+        return _run(command, given, variables), pickle.loads(results.read_bytes())
 
 
 def _as_array(tensor: torch.Tensor) -> np.ndarray:

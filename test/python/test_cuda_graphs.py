@@ -1,14 +1,17 @@
 """From the third call with the same shapes, CUDA code is replayed as a graph."""
 
+import pytest
 import torch
 from torch.export import Dim
 
 import torch_kiln
-from e2e_testing.harness.cuda_stand_in import assert_interpreted_match, launches
+from e2e_testing.harness.cuda_stand_in import assert_interpreted_match, launches, run_script
+from e2e_testing.harness.cuda_tensors import tensors_on_cuda
+from e2e_testing.harness.matching import assert_matches
 
 
 def for_cuda(model, *args, **options):
-    return torch_kiln.compile(model, args, backend="cuda", target="sm_80", **options)
+    return torch_kiln.compile(model, args or None, backend="cuda", target="sm_80", **options)
 
 
 def chain(x, y):
@@ -62,3 +65,30 @@ def test_a_replay_carries_state_on():
     compiled = for_cuda(Totals(), *calls[0])
     assert "a graph" in launches(compiled, *calls)
     assert_interpreted_match(compiled, Totals(), *calls)
+
+
+def update(table, x, y, index):
+    table[index] = (x @ y.T).softmax(1) @ y
+    return table.sum(0) + x[0]
+
+
+def call_with_cuda_tensors():
+    compiled, kept = for_cuda(update), []
+    for step in range(8):
+        x, index = torch.randn(2, 8), torch.tensor([step % 5, 5])
+        # It is recorded with one tensor in two places, and later meets a table that is not dense.
+        y, table = x if step == 0 else torch.randn(2, 8), torch.randn(8, 6).T if step > 5 else torch.randn(6, 8)
+        kept += [ours := table.clone(), x]
+        with tensors_on_cuda():
+            result = compiled(ours, x, y, index)
+            with pytest.raises(torch_kiln.ExecutionError, match="index out of range"):
+                compiled(ours, x, y, index + 1)
+        assert_matches((result, ours), (update(table, x, y, index), table))
+
+
+def test_a_replay_works_in_torchs_own_tensors():
+    assert run_script(__file__).count("launched a graph") >= 12
+
+
+if __name__ == "__main__":
+    call_with_cuda_tensors()

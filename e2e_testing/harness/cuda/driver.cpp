@@ -235,6 +235,9 @@ Status cuGetErrorString(Status status, const char **text) { return describe(stat
 
 Status cuStreamSynchronize() { return Success; }
 
+/// Not CUDA's. It lets a test pass the host's memory off as the GPU's.
+Status standInAdopt(char *address, size_t bytes) { return remember(address, bytes); }
+
 Status cuMemcpyHtoDAsync_v2(char *target, const char *source, size_t bytes) {
   return upload(target, source, bytes);
 }

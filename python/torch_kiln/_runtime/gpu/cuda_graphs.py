@@ -72,6 +72,8 @@ class Replay:
         """The other two are the spans of memory that may move, which do not overlap. The weights stay."""
         self._order: list[_Step | _Graph] = []
         steps: list[_Step] = []
+        # A kernel without memory only made IREE keep an order.
+        commands = [command for command in commands if command.addresses]
         for are_kernels, run in itertools.groupby(commands, lambda command: bool(command.launch)):
             if are_kernels:
                 self._order.append(graph := _Graph())

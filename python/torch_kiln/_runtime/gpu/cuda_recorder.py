@@ -13,6 +13,7 @@ from ctypes import c_int, c_size_t, c_void_p
 from dataclasses import dataclass, field
 from typing import Any
 
+from ...errors import ExecutionError
 from .cuda_driver import SIGNATURES, call, function
 
 _REPLAYED = ("cuLaunchKernel", "cuMemcpyAsync", "cuMemsetD8Async", "cuMemsetD16Async", "cuMemsetD32Async")
@@ -20,6 +21,7 @@ _REPLAYED = ("cuLaunchKernel", "cuMemcpyAsync", "cuMemsetD8Async", "cuMemsetD16A
 _NOT_REPLAYED = ("cuMemAlloc", "cuMemAllocFromPoolAsync", "cuMemAllocManaged", "cuMemHostAlloc")
 _NOT_REPLAYED += ("cuMemHostRegister", "cuMemcpyHtoDAsync", "cuGraphLaunch")
 _IREES_CUDA_VERSION, _MOST_DRIVER_WORDS = 11030, 88
+_INVALID_VALUE = 1
 
 
 @dataclass(frozen=True)
@@ -42,12 +44,16 @@ class Recording:
 def _argument_sizes(kernel: int) -> Iterator[int]:
     offset, size = c_size_t(), c_size_t()
     for number in itertools.count():
-        if function("cuFuncGetParamInfo")(kernel, number, ctypes.byref(offset), ctypes.byref(size)):
+        if status := function("cuFuncGetParamInfo")(kernel, number, ctypes.byref(offset), ctypes.byref(size)):
+            if status != _INVALID_VALUE:
+                raise ExecutionError(f"CUDA does not tell a kernel's parameters (status {status})")
             return
         yield size.value
 
 
 def _command(name: str, given: tuple[Any, ...]) -> Command:
+    if name in _NOT_REPLAYED:
+        raise ExecutionError(f"{name} cannot be replayed")
     if name != "cuLaunchKernel":
         return Command(name, list(given[:3]), [0, 1] if name == "cuMemcpyAsync" else [0])
     # IREE passes numbers in 32 bits.
@@ -90,9 +96,10 @@ class Recorder:
         return kind(functools.partial(self._note, name, kind(address)))
 
     def _note(self, name: str, original: Any, *given: Any) -> int:
-        if name in _REPLAYED:
+        # IREE would never see an exception, and must get its work done in any case.
+        try:
             self._recording.commands.append(_command(name, given))
-        else:
+        except ExecutionError:
             self._recording.is_complete = False
         return original(*given)
 

@@ -156,7 +156,7 @@ class GpuSession(Session):
         with gpu.recorder.recording() as recording:
             results = self._invoke(passed)
         self._seen[shapes] = False
-        if recording.is_complete:
+        if recording.is_complete and any(x.launch and x.addresses for x in recording.commands):
             sizes = [*(x.array.nbytes for x in (*read, *written)), workspace.byte_length()]
             self._replays[shapes] = Replay(
                 recording.commands, gpu.addresses([*read, *written], workspace), sizes
