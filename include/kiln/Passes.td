@@ -163,7 +163,7 @@ def MultiplyLevels : CodegenPass<"kiln-multiply-levels", "func::FuncOp"> {
 }
 
 def NarrowContractions : Pass<"kiln-narrow-contractions", "mlir::func::FuncOp"> {
-  let summary = "Let contractions read 16-bit floats themselves, as tensor cores need";
+  let summary = "Let contractions read 16-bit floats themselves, as tensor cores need, and reductions too";
 }
 
 def RefuseMissingTypes : CodegenPass<"kiln-refuse-missing-types", "ModuleOp"> {

@@ -77,7 +77,10 @@ def call_with_cuda_tensors():
     for step in range(8):
         x, index = torch.randn(2, 8), torch.tensor([step % 5, 5])
         # It is recorded with one tensor in two places, and later meets a table that is not dense.
-        y, table = x if step == 0 else torch.randn(2, 8), torch.randn(8, 6).T if step > 5 else torch.randn(6, 8)
+        y, table = (
+            x if step == 0 else torch.randn(2, 8),
+            torch.randn(8, 6).T if step > 5 else torch.randn(6, 8),
+        )
         kept += [ours := table.clone(), x]
         with tensors_on_cuda():
             result = compiled(ours, x, y, index)

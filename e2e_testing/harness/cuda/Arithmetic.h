@@ -175,7 +175,8 @@ inline Formula formulaOf(const Instruction &op) {
     return [type = op.types[0]](const Sources &x) -> Bits { return integerOf(x[0], type); };
   if (op.name == "cvt" && op.has("tf32") && op.has("rna"))
     return [](const Sources &x) -> Bits {
-      return std::isnan(floatOf(x[0], {Type::Float, 32})) ? 0x7fffe000 : (x[0] + 0x1000) & 0xffffe000;
+      return std::isnan(floatOf(x[0], {Type::Float, 32})) ? 0x7fffe000
+                                                          : (x[0] + 0x1000) & 0xffffe000;
     };
   if (op.name == "selp")
     return [](const Sources &x) { return x[2] & 1 ? x[0] : x[1]; };

@@ -217,7 +217,8 @@ private:
     }
   }
 
-  /// m16n8k8 for TF32, m16n8k16 for 16 bits and m16n8k32 for 8, by the manual's figures of their fragments.
+  /// m16n8k8 for TF32, m16n8k16 for 16 bits and m16n8k32 for 8, by the manual's figures of their
+  /// fragments.
   static void multiplyMatrices(Warp warp, const Instruction &op) {
     Type sum = op.types[0], element = op.types[1];
     size_t each = 32 / element.width;

@@ -1,6 +1,6 @@
-// Flash attention. For each block of keys, a workgroup's teams multiply queries by keys, its threads
-// turn the scores into weights, and the teams multiply those by the values. Each step passes its
-// result on through shared memory, so any microkernel will do.
+// Flash attention. For each block of keys, a workgroup's teams multiply queries by keys, its
+// threads turn the scores into weights, and the teams multiply those by the values. Each step
+// passes its result on through shared memory, so any microkernel will do.
 #include "kiln/Codegen/Common/Emitters.h"
 #include "kiln/Codegen/Common/FlashAttention.h"
 #include "kiln/Codegen/Common/ScalarKernels.h"
@@ -43,8 +43,8 @@ public:
                      int64_t parts)
       : workgroup(workgroup), b(workgroup.b), a(a), s(s), parts(parts),
         perWord(elementsInWord(s.operand)), rows(b.import(a.queries) * a.group),
-        item(b.unflatten(b.item, {b.import(a.batches), a.heads / a.group,
-                                  ceilDiv(rows, s.queries), parts})),
+        item(b.unflatten(
+            b.item, {b.import(a.batches), a.heads / a.group, ceilDiv(rows, s.queries), parts})),
         place(b.unflatten(workgroup.thread, {s.queries, s.threadsPerQuery()})),
         own(queryAt(place[0])), shared(workgroup.shared(s.products.end(), b.getI32Type())) {}
 
@@ -67,7 +67,8 @@ private:
   /// The batch, head and position of a row of the tile. Heads that share keys share tiles, and rows
   /// past the end repeat the last.
   Shape queryAt(const Size &row) const {
-    Shape at = b.unflatten(min(item[2] * s.queries + row, rows - 1), {b.import(a.queries), a.group});
+    Shape at =
+        b.unflatten(min(item[2] * s.queries + row, rows - 1), {b.import(a.queries), a.group});
     return {item[0], item[1] * a.group + at[1], at[0]};
   }
 
@@ -84,8 +85,9 @@ private:
                                        max({b, span[1]}, bound(a.bounds[1])).materialize(b)});
       };
       Value zero = Size(0).materialize(b);
-      auto loop = scf::ForOp::create(b, zero, min(rows, s.queries).materialize(b),
-                                     Size(1).materialize(b), Values{endKey.materialize(b), zero}, widen);
+      auto loop =
+          scf::ForOp::create(b, zero, min(rows, s.queries).materialize(b), Size(1).materialize(b),
+                             Values{endKey.materialize(b), zero}, widen);
       firstKey = {b, loop.getResult(0)};
       endKey = {b, loop.getResult(1)};
     }
@@ -132,7 +134,8 @@ private:
   void eachOf(int64_t outer, int64_t inner, function_ref<void(const Size &, const Size &)> body) {
     for (int64_t count = outer * inner, start = 0; start < count; start += s.threads) {
       Size flat = workgroup.thread + start;
-      Shape at = b.unflatten(start + s.threads > count ? min(flat, count - 1) : flat, {outer, inner});
+      Shape at =
+          b.unflatten(start + s.threads > count ? min(flat, count - 1) : flat, {outer, inner});
       body(at[0], at[1]);
     }
   }
@@ -149,7 +152,8 @@ private:
   void fetch(const View &view, const Shape &row, const Size &feature, int64_t features,
              Values &fetched) {
     int64_t length = alignedLength(view, runLength(features, chunkLength()));
-    Size start = positionOf(b.import(view.offset), b.import(view.strides), {row[0], row[1], row[2], 0});
+    Size start =
+        positionOf(b.import(view.offset), b.import(view.strides), {row[0], row[1], row[2], 0});
     for (int64_t step = 0; step < chunkLength(); step += length)
       fetched.append(b.loadRun(b.memory(view.buffer.value),
                                start + min(feature + step, features - length), length,
@@ -175,7 +179,8 @@ private:
       Values chunk = take(fetched);
       for (auto [step, element] : llvm::enumerate(chunk))
         if (a.depth < matrix.words * perWord)
-          element = zeroUnless(b.isBelow(word * perWord + static_cast<int64_t>(step), a.depth), element);
+          element =
+              zeroUnless(b.isBelow(word * perWord + static_cast<int64_t>(step), a.depth), element);
       b.storeRun(asWords(b, chunk), shared, matrix.at(row, word));
     });
   }
@@ -237,7 +242,9 @@ private:
         b.enterIfBelow(workgroup.thread, used * lanes);
       Shape at = b.unflatten(workgroup.thread, {rowTeams, columnTeams, lanes});
       Team team{b, at[2], shared, s.operand, b.getF32Type()};
-      TeamBlocks blocks{step, team, {at[0], rowTeams, rowBlocks / rowTeams},
+      TeamBlocks blocks{step,
+                        team,
+                        {at[0], rowTeams, rowBlocks / rowTeams},
                         {at[1], columnTeams, columnBlocks / columnTeams}};
       Values sums = blocks.zeros();
       for (int64_t word = 0; word < lhs.words; word += step.words)
@@ -280,7 +287,8 @@ private:
       Size key = first + columnOf(index, s.keys);
       Scalar score = scalar(scores[index]) * a.scale;
       if (a.mask)
-        score = score + scalar(readView(b, *a.mask, {own[0], own[1], own[2], min(key, endKey - 1)}));
+        score =
+            score + scalar(readView(b, *a.mask, {own[0], own[1], own[2], min(key, endKey - 1)}));
       scores[index] = score = scalar(b.isBelow(key, end)).select(score, number(-kInfinity));
       highest = higher(highest, score);
     }
@@ -294,7 +302,8 @@ private:
     for (int64_t run = runOf(s.keys), index = 0; index < std::ssize(scores); index += run) {
       Size word = columnOf(index, s.keys);
       b.peel(word, perWord);
-      b.storeRun(asWords(b, ArrayRef(scores).slice(index, run)), shared, s.weights.at(place[0], word));
+      b.storeRun(asWords(b, ArrayRef(scores).slice(index, run)), shared,
+                 s.weights.at(place[0], word));
     }
     peak = highest;
     total = sum;
@@ -367,14 +376,16 @@ static Value joinParts(const KernelContext &context, const FlashAttention &a,
     b.store(convertedFloat(b, sum / divisorFor(total), a.result.type.getElementType()), b.result(0),
             b.item);
   };
-  return dispatchThreads(context, "join_attention", product(a.result.shape), records, a.result, emit)[0];
+  return dispatchThreads(context, "join_attention", product(a.result.shape), records, a.result,
+                         emit)[0];
 }
 
 Values emitOnGpu(const KernelContext &context, AttentionOp op) {
   constexpr int64_t kMostParts = 16, kShortestPart = 128, kManyKeys = 512;
   FlashAttention a(context, op);
   Target target = context.target();
-  auto choices = AttentionSchedule::fitting(target, op.getKey().getType().getElementType(), a.depth, a.width);
+  auto choices =
+      AttentionSchedule::fitting(target, op.getKey().getType().getElementType(), a.depth, a.width);
   if (choices.empty())
     return {};
   auto assumed = [](const Size &size, int64_t ifDynamic) {
@@ -395,13 +406,16 @@ Values emitOnGpu(const KernelContext &context, AttentionOp op) {
   parts = target.getForcedParts() ? target.getForcedParts() : parts;
 
   Shape shape{product(ArrayRef(a.result.shape).drop_back()) * (parts * (kRecordHead + a.width))};
-  iree::Buffer records{{}, RankedTensorType::get(staticShape(shape), context.b.getF32Type()), shape};
+  iree::Buffer records{
+      {}, RankedTensorType::get(staticShape(shape), context.b.getF32Type()), shape};
   Size items = a.batches * (a.heads / a.group * parts) * ceilDiv(a.queries * a.group, s.queries);
-  std::string name = llvm::formatv("flash_attention_{0}_{1}x{2}", s.kernel->name, s.queries, s.keys);
+  std::string name =
+      llvm::formatv("flash_attention_{0}_{1}x{2}", s.kernel->name, s.queries, s.keys);
   records.value = dispatchWorkgroups(
       context, name, items, s.threads, a.inputs(), parts == 1 ? a.result : records,
       [&](Workgroup &workgroup) { WorkgroupAttention(workgroup, a, s, parts).emit(); })[0];
-  noteOperations(records.value, a.batches * a.queries * a.keys * (2 * a.heads * (a.depth + a.width)));
+  noteOperations(records.value,
+                 a.batches * a.queries * a.keys * (2 * a.heads * (a.depth + a.width)));
   return {parts == 1 ? records.value : joinParts(context, a, records, parts)};
 }
 

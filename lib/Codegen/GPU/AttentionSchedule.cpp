@@ -3,7 +3,7 @@
 namespace kiln {
 
 constexpr AttentionTile kAttentionTiles[] = {
-    {64, 64, 256},  {32, 128, 256}, {32, 64, 256}, {16, 128, 256},
+    {64, 64, 256}, {32, 128, 256}, {32, 64, 256}, {16, 128, 256},
     {16, 64, 128}, {16, 32, 128},  {16, 16, 128},
 };
 /// More would not fit its registers.

@@ -67,7 +67,8 @@ struct MmaSync : Multiplier {
 
   Values multiply(const Team &team, Values sums, ValueRange lhs, ValueRange rhs) const override {
     NamedAttrList attributes;
-    attributes.set("mmaShape", team.b.getI64ArrayAttr({16, 8, words * elementsInWord(team.operand)}));
+    attributes.set("mmaShape",
+                   team.b.getI64ArrayAttr({16, 8, words * elementsInWord(team.operand)}));
     if (team.operand.isF32())
       attributes.set("tf32Enabled", team.b.getUnitAttr());
     for (auto [half, columns] : llvm::zip(sums, rhs))
@@ -143,8 +144,9 @@ struct CooperativeMatrix : Multiplier {
   }
 
   Type matrix(Type element, char role) const {
-    return OpaqueType::get(StringAttr::get(element.getContext(), iree::kGpu),
-                           llvm::formatv("mma_matrix<{0}x{0}x{1}, \"{2}Op\">", mr, element, role).str());
+    return OpaqueType::get(
+        StringAttr::get(element.getContext(), iree::kGpu),
+        llvm::formatv("mma_matrix<{0}x{0}x{1}, \"{2}Op\">", mr, element, role).str());
   }
 };
 
@@ -177,7 +179,8 @@ void TeamBlocks::store(const Values &sums, const Size &first, int64_t stride, in
   size_t size = sums.size() / (rows.count * columns.count);
   for (int64_t row : llvm::seq(count))
     for (int64_t column : llvm::seq(columns.count))
-      step.store(team, ArrayRef(sums).slice(((firstRow + row) * columns.count + column) * size, size),
+      step.store(team,
+                 ArrayRef(sums).slice(((firstRow + row) * columns.count + column) * size, size),
                  first + rows.blockOf(row) * (step.mr * stride) + columns.blockOf(column) * step.nr,
                  stride);
 }

@@ -88,11 +88,12 @@ private:
   Values eachRun(Values carried, function_ref<Values(Run &, const Values &)> body) {
     for (Run &run : held)
       carried = body(run, carried);
-    return !held.empty() ? carried
-                         : workgroup.forEach(runs, carried, [&](const Size &number, const Values &x) {
-                             Run run = load(number, /*mayBeMissing=*/false);
-                             return body(run, x);
-                           });
+    return !held.empty()
+               ? carried
+               : workgroup.forEach(runs, carried, [&](const Size &number, const Values &x) {
+                   Run run = load(number, /*mayBeMissing=*/false);
+                   return body(run, x);
+                 });
   }
 
   Value valueOf(int64_t step, Column &column) {
@@ -157,8 +158,8 @@ Values emitOnGpu(const KernelContext &context, const RowReductionGroup &group) {
   int64_t most = std::min(
       {kMostThreads, target.getMaxWorkgroupThreads(), kMostParts * Workgroup::lanesOf(target)});
   int64_t columns = group.columns.staticValue();
-  auto threads = static_cast<int64_t>(llvm::bit_floor<uint64_t>(
-      std::clamp(2 * columns / kLongestRun - 1, kFewestThreads, most)));
+  auto threads = static_cast<int64_t>(
+      llvm::bit_floor<uint64_t>(std::clamp(2 * columns / kLongestRun - 1, kFewestThreads, most)));
   int64_t length = runLength(
       columns, std::min<int64_t>(kLongestRun, static_cast<int64_t>(llvm::PowerOf2Ceil(
                                                   llvm::divideCeilSigned(columns, threads)))));

@@ -11,12 +11,13 @@ class WorkgroupTile {
 public:
   WorkgroupTile(const GroupCode &code, const GpuSchedule &s, Workgroup &workgroup)
       : code(code), b(code.b), s(s), tile(s.tile), workgroup(workgroup),
-        step(*s.kernel->multiplier),
-        sumStride(tile.columns + kChunkWords), passRows(tile.rows),
+        step(*s.kernel->multiplier), sumStride(tile.columns + kChunkWords), passRows(tile.rows),
         place(b.unflatten(workgroup.thread,
                           {tile.kTeams, tile.rowTeams, tile.columnTeams, step.lanes(b.target)})),
         team{b, place[3], {}, s.factors[0].getType(), code.group.initial.getType()},
-        blocks{step, team, {place[1], tile.rowTeams, tile.rows / tile.rowTeams / step.mr},
+        blocks{step,
+               team,
+               {place[1], tile.rowTeams, tile.rows / tile.rowTeams / step.mr},
                {place[2], tile.columnTeams, tile.columns / tile.columnTeams / step.nr}} {
     // Asynchronous copies run several stages ahead.
     if (b.target.has("async_copy"))
@@ -43,7 +44,8 @@ public:
       at.back() = item[0];
     for (int64_t row = 0; row < tile.rows; row += passRows) {
       int64_t height = tile.rowTeams * step.mr;
-      blocks.store(sums, place[0] * passRows * sumStride, sumStride, row / height, passRows / height);
+      blocks.store(sums, place[0] * passRows * sumStride, sumStride, row / height,
+                   passRows / height);
       workgroup.barrier();
       finish(at, firstRow + row, firstColumn);
       workgroup.barrier();

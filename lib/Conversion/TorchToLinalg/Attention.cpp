@@ -71,9 +71,8 @@ static Lowered wholeAttention(Builder &b, Tensor query, Tensor key, Tensor value
     query = b.widen(query);
   Value init = b.empty(shape, query.dtype());
   double factor = scale.value_or(1 / std::sqrt(static_cast<double>(key.size(3).staticValue())));
-  Value result =
-      AttentionOp::create(b, init.getType(), query, key, value, added, bounds, init,
-                          APFloat(static_cast<float>(factor)), isCausal, isHeadsFirst);
+  Value result = AttentionOp::create(b, init.getType(), query, key, value, added, bounds, init,
+                                     APFloat(static_cast<float>(factor)), isCausal, isHeadsFirst);
   return b.transpose(b.convert(b.wrap(result, query.dtype(), shape), b.resultDtype()), order);
 }
 

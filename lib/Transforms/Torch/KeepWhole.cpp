@@ -30,7 +30,8 @@ static bool isPlainAttention(Operation *op) {
   }
   Type dtype = cast<torch::ValueTensorType>(op->getOperand(0).getType()).getDtype();
   if (Target target = Target::of(op);
-      !target.isCpu() && AttentionSchedule::fitting(target, dtype, shapes[1][3], shapes[2][3]).empty())
+      !target.isCpu() &&
+      AttentionSchedule::fitting(target, dtype, shapes[1][3], shapes[2][3]).empty())
     return false;
   Value scale = op->getOperand(6);
   return shapes[1][1] == shapes[2][1] && shapes[0][1] % shapes[1][1] == 0 &&

@@ -25,10 +25,13 @@ struct Projection {
                      hasBias ? op->getOperand(0) : Value()};
     auto isOne = [](Value factor) { return torch::constantNumber(factor) == 1.0; };
     // An elementwise op after it would lose its place in the matmul's kernel.
-    auto isReshape = [](Operation *user) { return isNamed(user, {"aten.view", "aten._unsafe_view"}); };
-    bool fits = isStaticWeight(found.weight, 2) && llvm::all_of(op->getUsers(), isReshape) &&
-                (!hasBias || (isStaticWeight(found.bias, 1) && sizesOf(found.bias)[0] == found.width() &&
-                              llvm::all_of(op->getOperands().take_back(2), isOne)));
+    auto isReshape = [](Operation *user) {
+      return isNamed(user, {"aten.view", "aten._unsafe_view"});
+    };
+    bool fits =
+        isStaticWeight(found.weight, 2) && llvm::all_of(op->getUsers(), isReshape) &&
+        (!hasBias || (isStaticWeight(found.bias, 1) && sizesOf(found.bias)[0] == found.width() &&
+                      llvm::all_of(op->getOperands().take_back(2), isOne)));
     return fits ? std::optional(found) : std::nullopt;
   }
 
@@ -50,16 +53,17 @@ struct MergeProjections : impl::MergeProjectionsBase<MergeProjections> {
     Builder b(&getContext());
     b.startReplacing(parts[0].op);
     auto joined = [&](Value Projection::*field) {
-      auto tensors = llvm::map_to_vector(parts, [&](const Projection &x) { return Tensor(b, x.*field); });
+      auto tensors =
+          llvm::map_to_vector(parts, [&](const Projection &x) { return Tensor(b, x.*field); });
       return b.concatenate(tensors, 0);
     };
     Tensor first(b, parts[0].op->getResult(0)), weights = joined(&Projection::weight);
     Ints shape{first.shape()[0], weights.shape()[0]};
-    Tensor all = parts[0].bias ? b.tensor("aten.addmm", shape, first.dtype(),
-                                          {joined(&Projection::bias), parts[0].input,
-                                           weights.transpose(0, 1), 1, 1})
-                               : b.tensor("aten.mm", shape, first.dtype(),
-                                          {parts[0].input, weights.transpose(0, 1)});
+    Tensor all =
+        parts[0].bias
+            ? b.tensor("aten.addmm", shape, first.dtype(),
+                       {joined(&Projection::bias), parts[0].input, weights.transpose(0, 1), 1, 1})
+            : b.tensor("aten.mm", shape, first.dtype(), {parts[0].input, weights.transpose(0, 1)});
     if (parts[0].op->hasAttr(kTf32Attribute))
       Value(all).getDefiningOp()->setAttr(kTf32Attribute, b.getUnitAttr());
     for (int64_t start = 0; const Projection &part : parts) {

@@ -81,15 +81,19 @@ def empty(shape: Sequence[int], dtype: str, place: Place = None) -> Array:
     return aligned_view(np.empty(size + ALIGNMENT, np.uint8), shape, dtype)
 
 
+def _new_pages(size: int) -> mmap.mmap:
+    try:
+        return mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    except OSError as error:
+        raise MemoryError(str(error)) from None
+
+
 def empty_weight(shape: Sequence[int], dtype: str) -> np.ndarray:
     """In huge pages, which are read a tenth faster. Those made before any is written can share pages."""
     size = math.prod(shape) * numpy_dtype(dtype).itemsize
     if size < _LEAST_MAPPED_BYTES:
         return empty(shape, dtype)
-    try:
-        pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-    except OSError as error:
-        raise MemoryError(str(error)) from None
+    pages = _new_pages(size)
     # A kernel may be built without them.
     with contextlib.suppress(OSError):
         pages.madvise(mmap.MADV_HUGEPAGE)
@@ -104,7 +108,7 @@ def zeros(shape: Sequence[int], dtype: str, place: Place = None) -> Array:
     """On the CPU, a page takes time and memory only once it is written."""
     if place is not None and place.type != "cpu":
         return _torch().zeros(shape, dtype=getattr(_torch(), dtype), device=place)
-    pages = mmap.mmap(-1, math.prod(shape) * numpy_dtype(dtype).itemsize, flags=mmap.MAP_PRIVATE)
+    pages = _new_pages(math.prod(shape) * numpy_dtype(dtype).itemsize)
     if place is None:
         return np.ndarray(shape, numpy_dtype(dtype), pages)
     storage = _torch().frombuffer(pages, dtype=_torch().uint8).untyped_storage()

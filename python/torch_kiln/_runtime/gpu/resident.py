@@ -66,7 +66,7 @@ def residents_of(on_host: Iterable[Array]) -> dict[int, Resident]:
 
 @contextlib.contextmanager
 def staying(residents: Mapping[int, Resident]) -> Iterator[None]:
-    """Calls on a GPU leave the new values of these arguments there. The arrays themselves are then outdated."""
+    """Calls on a GPU leave the new values of these arguments there. The arrays are then outdated."""
     token = STAYING.set(residents)
     try:
         yield
