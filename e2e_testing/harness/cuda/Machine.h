@@ -120,12 +120,31 @@ private:
       return [this, &op, isLoad = op.name == "ld", isShared = op.has("shared")](Thread &thread) {
         access(thread, op, isLoad, isShared);
       };
+    if (op.name == "fence" || op.name == "membar")
+      return [](Thread &) {};
+    if (op.name == "atom")
+      return atomic(op);
     if (op.name == "cp")
       return [this, &op](Thread &thread) { copyAsync(thread, op); };
     for (const char *name : {"ret", "bar", "shfl", "ldmatrix", "mma"})
       if (op.name == name)
         return {};
     return [](Thread &) { throw std::runtime_error("an instruction that the stand-in lacks"); };
+  }
+
+  /// Threads run one at a time anyway.
+  Step atomic(const Instruction &op) const {
+    Instruction plain = op;
+    plain.name = op.modifiers.back();
+    plain.modifiers.clear();
+    return [this, &op, formula = formulaOf(plain)](Thread &thread) {
+      size_t bytes = op.types[0].width / 8;
+      char *memory = global(thread[op.operands[1]], bytes, /*isLoad=*/false);
+      Bits &old = thread.slots[op.operands[0].slots[0]] = 0;
+      std::memcpy(&old, memory, bytes);
+      Bits updated = formula({old, thread[op.operands[2]]});
+      std::memcpy(memory, &updated, bytes);
+    };
   }
 
   /// Either side may be a vector of the value's parts.

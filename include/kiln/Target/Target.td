@@ -14,8 +14,8 @@ def Kiln_Target : AttrDef<Kiln_Dialect, "Target"> {
   let cppClassName = "Target";
   let parameters = (ins
     EnumParameter<Kiln_Device>:$device,
-    // A CPU's architecture and instruction sets, by Linux's names. A GPU's dtypes, "shuffle", "fma", "async_copy", and
-    // its kind of tensor cores: "mma_sync", "cooperative_matrix" of 16 by 16, or "cooperative_matrix8".
+    // A CPU's architecture and instruction sets, by Linux's names. A GPU's dtypes, "shuffle", "fma", "async_copy",
+    // "float_atomics", and its kind of tensor cores: "mma_sync", "cooperative_matrix" of 16 by 16, or "cooperative_matrix8".
     OptionalParameter<"mlir::ArrayAttr">:$features,
     // Of one kernel.
     Kiln_Count<"16">:$max_buffers,

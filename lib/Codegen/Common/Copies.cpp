@@ -62,10 +62,17 @@ Value emitInsert(const KernelContext &context, Value source, const iree::Buffer 
   for (auto [stride, step] : llvm::zip(strides, steps))
     stride = stride * step;
   joinLoops(shape, llvm::to_vector(llvm::seq(std::ssize(shape))), {&from.strides, &strides});
+  auto element = [&](iree::KernelBody &b, const Shape &at) { return readView(b, from, at); };
+  auto position = [&](iree::KernelBody &b, const Shape &at) {
+    return positionOf(b.import(first), b.import(strides), at);
+  };
+  if (Value result =
+          emitTransposing(context, shape, from.strides, from.buffer, target, element, position))
+    return result;
   return dispatchEach(context, "copy", shape, from.buffer, target,
                       [&](iree::KernelBody &b, const Shape &at) {
-                        b.store(readView(b, from, at), b.memory({}),
-                                positionOf(b.import(first), b.import(strides), at));
+                        Value value = element(b, at);
+                        b.store(value, b.memory({}), position(b, at));
                       });
 }
 

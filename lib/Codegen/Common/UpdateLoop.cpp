@@ -1,29 +1,6 @@
-#include "kiln/Codegen/Common/ScalarKernels.h"
+#include "kiln/Codegen/Common/UpdateNest.h"
 
 namespace kiln {
-
-namespace {
-
-/// Loops from 0 in steps of 1, directly inside each other, that end in one write.
-struct UpdateNest {
-  SmallVector<scf::ForOp> loops;
-  tensor::InsertOp write;
-
-  Block &body() { return *loops.back().getBody(); }
-
-  /// Whether the steps of `loop` touch different elements, and so may run at the same time.
-  bool isParallel(scf::ForOp loop) {
-    auto found = llvm::find(write.getIndices(), loop.getInductionVar());
-    if (found == write.getIndices().end())
-      return false;
-    return llvm::all_of(write.getDest().getUsers(), [&](Operation *user) {
-      auto read = dyn_cast<tensor::ExtractOp>(user);
-      return !read || read.getIndices()[found - write.getIndices().begin()] == *found;
-    });
-  }
-};
-
-} // namespace
 
 static std::optional<UpdateNest> matchUpdates(scf::ForOp outermost) {
   UpdateNest nest;
@@ -54,23 +31,27 @@ static std::optional<UpdateNest> matchUpdates(scf::ForOp outermost) {
   return nest;
 }
 
-static void emitStep(iree::KernelBody &b, UpdateNest &nest, const ScalarCode &code,
-                     const Shape &shape, IRMapping &values) {
+void UpdateNest::mapStep(iree::KernelBody &b, ArrayRef<scf::ForOp> some, const Shape &extents,
+                         const Size &flat, IRMapping &values) const {
+  for (auto [loop, index] : llvm::zip(some, b.unflatten(flat, b.import(extents))))
+    values.map(scf::ForOp(loop).getInductionVar(), index.materialize(b));
+}
+
+Size UpdateNest::copyStep(iree::KernelBody &b, const ScalarCode &code, const Shape &shape,
+                          IRMapping &values, function_ref<Value(const Size &, Type)> old) {
   Shape strides = contiguousStrides(b.import(shape));
   auto position = [&](ValueRange indices) {
     auto own = [&](Value index) { return Size(b, code.lookup(b, index, values)); };
     return positionOf(0, strides, llvm::map_to_vector(indices, own));
   };
-  Value memory = b.memory({});
-  for (Operation &op : nest.body().without_terminator()) {
+  for (Operation &op : body().without_terminator()) {
     auto read = dyn_cast<tensor::ExtractOp>(op);
-    if (read && read.getTensor() == nest.write.getDest())
-      values.map(read, b.load(memory, position(read.getIndices()), read.getType()));
-    else if (&op != nest.write)
+    if (read && read.getTensor() == write.getDest())
+      values.map(read, old(position(read.getIndices()), read.getType()));
+    else if (&op != write)
       code.copy(b, &op, values);
   }
-  b.store(code.lookup(b, nest.write.getScalar(), values), memory,
-          position(nest.write.getIndices()));
+  return position(write.getIndices());
 }
 
 /// What the kernel may update. Where a while loop fills a tensor bit by bit, as a scan does, that
@@ -101,25 +82,30 @@ Value emitUpdateLoop(const KernelContext &context, scf::ForOp loop) {
     return {};
   bool isGpu = !context.target().isCpu();
   // The loops that make up the work items, and then those that each item steps through.
-  std::array<SmallVector<Value>, 2> variables;
+  std::array<SmallVector<scf::ForOp>, 2> loops;
   std::array<Shape, 2> extents;
   for (scf::ForOp each : nest->loops) {
     size_t kind = isGpu && nest->isParallel(each) ? 0 : 1;
-    variables[kind].push_back(each.getInductionVar());
+    loops[kind].push_back(each);
     extents[kind].push_back(views.size(each.getUpperBound()));
   }
 
   iree::Buffer target = ownTarget(context, loop);
+  if (Value result = isGpu ? emitScatter(context, *nest, *code, target) : Value()) {
+    views.noteShape(result, target.shape);
+    return result;
+  }
   auto run = [&](Value tensor, const Size &first, const Size &end) {
     auto emit = [&](iree::KernelBody &body) {
       scf::ForOp steps = body.enterLoop(body.import(first), body.import(end));
       IRMapping values;
-      std::array flat{body.item, Size(body, steps.getInductionVar())};
-      for (size_t kind : {0, 1})
-        for (auto [variable, index] :
-             llvm::zip(variables[kind], body.unflatten(flat[kind], body.import(extents[kind]))))
-          values.map(variable, index.materialize(body));
-      emitStep(body, *nest, *code, target.shape, values);
+      nest->mapStep(body, loops[0], extents[0], body.item, values);
+      nest->mapStep(body, loops[1], extents[1], {body, steps.getInductionVar()}, values);
+      Size position =
+          nest->copyStep(body, *code, target.shape, values, [&](const Size &at, Type type) {
+            return body.load(body.memory({}), at, type);
+          });
+      body.store(code->lookup(body, nest->write.getScalar(), values), body.memory({}), position);
     };
     return context.dispatch("update", product(extents[0]), code->buffers(),
                             iree::Buffer{tensor, target.type, target.shape}, emit)[0];

@@ -1,12 +1,15 @@
 // Chooses the kernels of a contraction group on a GPU, and the order of its loops and weights.
 #include "GroupCode.h"
 #include "kiln/Codegen/Common/Emitters.h"
+#include "kiln/Support/Scalar.h"
 
 namespace kiln {
 
 /// Stores the RHS, if it is a weight, with its loops in the given order. The copy stands at the
-/// start of the function, from where it is hoisted.
-static void packWeight(const KernelContext &context, ContractionGroup &group, const Loops &order) {
+/// start of the function, from where it is hoisted. With `asNibbles`, two elements share a byte,
+/// and the view's strides still count elements. Returns whether it has made a copy.
+static bool packWeight(const KernelContext &context, ContractionGroup &group, const Loops &order,
+                       bool asNibbles = false) {
   View &view = group.inputs[*group.rhs];
   auto varies = [&](int64_t loop) { return !view.strides[loop].is(0); };
   Loops loops = llvm::filter_to_vector(order, varies);
@@ -16,27 +19,39 @@ static void packWeight(const KernelContext &context, ContractionGroup &group, co
     strides.push_back(view.strides[loop]);
   }
   RankedTensorType type = view.buffer.type;
-  if (!group.rhsIsWeight || loops.empty() || strides.back().is(1) || !type.hasStaticShape() ||
-      !product(shape).isStatic() || !view.offset.isStatic() ||
+  if (!group.rhsIsWeight || loops.empty() || (strides.back().is(1) && !asNibbles) ||
+      !type.hasStaticShape() || !product(shape).isStatic() || !view.offset.isStatic() ||
       !ShapedType::isStaticShape(staticShape(strides)))
-    return;
+    return false;
 
   auto b =
       ImplicitLocOpBuilder::atBlockBegin(context.b.getLoc(), view.buffer.value.getParentBlock());
+  int64_t each = asNibbles ? 2 : 1;
+  Shape stored = shape;
+  stored.back() = shape.back() / each;
   AffineExpr position = b.getAffineConstantExpr(view.offset.staticValue());
   for (auto [dim, stride] : llvm::enumerate(strides))
-    position = position + b.getAffineDimExpr(dim) * stride.staticValue();
+    position = position + b.getAffineDimExpr(dim) *
+                              (stride.staticValue() * (dim + 1 == loops.size() ? each : 1));
+  SmallVector<AffineMap> maps;
+  for (int64_t part : llvm::seq(each))
+    maps.push_back(AffineMap::get(loops.size(), 0, position + part * strides.back().staticValue()));
+  maps.push_back(b.getMultiDimIdentityMap(loops.size()));
   SmallVector<ReassociationIndices> all{llvm::to_vector<2>(llvm::seq(type.getRank()))};
   Value flat = b.createOrFold<tensor::CollapseShapeOp>(view.buffer.value, all);
-  auto packed = type.clone(staticShape(shape));
+  auto packed = type.clone(staticShape(stored));
+  auto formula = [&](OpBuilder &, Location, ValueRange values) {
+    Scalar low(b, values[0], b.getIntegerType(8, /*isSigned=*/false)),
+        high(b, values[1], low.dtype());
+    linalg::YieldOp::create(b, asNibbles ? Value((low & low.like(15)) | high * 16) : values[0]);
+  };
   auto copy = linalg::GenericOp::create(
-      b, packed, flat, Value(tensor::EmptyOp::create(b, packed, ValueRange())),
-      ArrayRef{AffineMap::get(loops.size(), 0, position), b.getMultiDimIdentityMap(loops.size())},
-      SmallVector<utils::IteratorType>(loops.size(), utils::IteratorType::parallel),
-      [&](OpBuilder &, Location, ValueRange values) { linalg::YieldOp::create(b, values[0]); });
-  view = {{copy.getResult(0), packed, shape}, 0, Shape(group.extents.size(), 0)};
+      b, packed, Values(each, flat), Value(tensor::EmptyOp::create(b, packed, ValueRange())), maps,
+      SmallVector<utils::IteratorType>(loops.size(), utils::IteratorType::parallel), formula);
+  view = {{copy.getResult(0), packed, stored}, 0, Shape(group.extents.size(), 0)};
   for (auto [loop, stride] : llvm::zip(loops, contiguousStrides(shape)))
     view.strides[loop] = stride;
+  return true;
 }
 
 /// K runs in the order of the LHS, so that channels come last in a convolution.
@@ -149,8 +164,13 @@ Values emitOnGpu(const KernelContext &context, ContractionGroup group) {
   if (!s)
     return {emitWithoutTiles(context, group)};
   sortReduction(group);
-  packWeight(context, group,
-             llvm::to_vector(llvm::concat<int64_t>(group.parallelLoops(), group.reductionLoops)));
+  const View &rhs = group.inputs[*group.rhs];
+  int64_t k = group.reductionLoops.back();
+  std::optional<int64_t> lowest = lowestNibble(rhs.buffer.value);
+  bool asNibbles = lowest && isMultiple(group.extents[k], 2) && !rhs.strides[k].is(0);
+  Loops order = llvm::to_vector(llvm::concat<int64_t>(group.parallelLoops(), group.reductionLoops));
+  if (packWeight(context, group, order, asNibbles) && asNibbles)
+    s->lowestNibble = lowest;
   for (Loops *loops : {&s->batchLoops, &s->rowLoops, &s->columnLoops, &group.reductionLoops})
     *loops = joined(group, *loops);
   return {s->parts.is(1) ? emitGpuTiles(context, group, *s) : emitInParts(context, group, *s)};

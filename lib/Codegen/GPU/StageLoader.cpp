@@ -47,7 +47,8 @@ Size StageLoader::distance(const Chunk &chunk, int64_t input, const Size &k) con
 
 bool StageLoader::copiesAsync() const {
   auto read = dyn_cast<BlockArgument>(factor);
-  return b.target.has("async_copy") && read && length == kChunkWords * perWord &&
+  return b.target.has("async_copy") && read && !holdsNibbles(inputs.back()) &&
+         length == kChunkWords * perWord &&
          group.reduction->sources[read.getArgNumber()] == inputs.back() &&
          hasAlignedRuns(group, group.inputs[inputs.back()], kLoop, length);
 }
@@ -70,9 +71,35 @@ void StageLoader::fetch(const Size &firstK, Values &fetched) const {
     return;
   for (const Chunk &chunk : chunks)
     for (int64_t start = 0; start < kChunkWords * perWord; start += length)
-      for (int64_t input : inputs)
-        fetched.append(
-            code.fetch(input, distance(chunk, input, firstK + chunk.k + start), kLoop, length));
+      for (int64_t input : inputs) {
+        Size first = distance(chunk, input, firstK + chunk.k + start);
+        if (holdsNibbles(input)) {
+          b.peel(first, 2);
+          fetched.append(b.loadRun(b.memory(group.inputs[input].buffer.value), first, length / 2,
+                                   b.getI8Type()));
+        } else {
+          fetched.append(code.fetch(input, first, kLoop, length));
+        }
+      }
+}
+
+Values StageLoader::takeRuns(ArrayRef<Value> &fetched) const {
+  Values runs;
+  for (int64_t input : inputs) {
+    int64_t count = holdsNibbles(input) ? length / 2 : length;
+    for (Value value : fetched.take_front(count)) {
+      if (!holdsNibbles(input)) {
+        runs.push_back(value);
+        continue;
+      }
+      Value four = arith::ConstantIntOp::create(b, 4, 8);
+      for (Value high : {Value(arith::ShLIOp::create(b, value, four)), value})
+        runs.push_back(*s.lowestNibble < 0 ? Value(arith::ShRSIOp::create(b, high, four))
+                                           : arith::ShRUIOp::create(b, high, four));
+    }
+    fetched = fetched.drop_front(count);
+  }
+  return runs;
 }
 
 Values StageLoader::factorsOf(const Size &k, ArrayRef<Value> runs) const {
@@ -98,10 +125,8 @@ void StageLoader::store(const Size &firstK, ArrayRef<Value> &fetched, Value shar
     return;
   for (const Chunk &chunk : chunks) {
     Values values;
-    for (int64_t start = 0; start < kChunkWords * perWord; start += length) {
-      values.append(factorsOf(firstK + chunk.k + start, fetched));
-      fetched = fetched.drop_front(length * inputs.size());
-    }
+    for (int64_t start = 0; start < kChunkWords * perWord; start += length)
+      values.append(factorsOf(firstK + chunk.k + start, takeRuns(fetched)));
     b.storeRun(asWords(b, values), shared, stage + chunk.position);
   }
 }

@@ -32,6 +32,9 @@ private:
   bool isBetterAlongK(const Loops &rowLoops) const;
   /// Of the run at step `k`, or of the last one if that is past the end.
   Size distance(const Chunk &chunk, int64_t input, const Size &k) const;
+  bool holdsNibbles(int64_t input) const { return s.lowestNibble && input == group.rhs; }
+  /// Takes a run of each input from the front of `fetched`.
+  Values takeRuns(ArrayRef<Value> &fetched) const;
   /// They are words if they fill some. Past the end of K they are zero.
   Values factorsOf(const Size &k, ArrayRef<Value> runs) const;
 

@@ -182,7 +182,28 @@ private:
 
 } // namespace
 
+static Value emitIfTransposing(const KernelContext &context, const LoopNest &nest) {
+  Shape shape = nest.extentsOf(nest.outer);
+  SmallVector<Shape> strides;
+  for (const LoopNest::Source &source : nest.sources)
+    if (source.view)
+      strides.push_back(llvm::map_to_vector<4>(
+          nest.outer, [&](int64_t loop) { return source.view->strides[loop]; }));
+  auto element = [&](iree::KernelBody &b, const Shape &place) {
+    Shape at(nest.extents.size(), 0);
+    for (auto [loop, index] : llvm::zip(nest.outer, place))
+      at[loop] = index;
+    return nest.evaluate(b, at, nest.initial(b, at));
+  };
+  auto position = [&](iree::KernelBody &b, const Shape &at) {
+    return positionOf(0, contiguousStrides(b.import(shape)), at);
+  };
+  return emitTransposing(context, shape, strides, nest.inputs(), nest.result, element, position);
+}
+
 Value emitThreads(const KernelContext &context, const LoopNest &nest) {
+  if (Value result = nest.inner.empty() ? emitIfTransposing(context, nest) : Value())
+    return result;
   return Threads(context, nest).emit(/*maySplit=*/true);
 }
 

@@ -82,7 +82,8 @@ private:
            type.getNumElements() < cast<ShapedType>(input.getType()).getNumElements()))
         continue;
       // Two formulas on the same bytes, as for their two nibbles, would double them.
-      if (formula && !isCopy(op) && getElementTypeOrSelf(input).isInteger(8) && !input.hasOneUse())
+      if (formula && !isCopy(op) && getElementTypeOrSelf(input).isInteger(8) &&
+          !llvm::all_equal(input.getUsers()))
         bits = 0;
       if (type.getElementTypeBitWidth() > *bits) {
         unsigned &fewest = expanded.try_emplace(op->getResult(0), *bits).first->second;

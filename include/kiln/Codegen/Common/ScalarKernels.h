@@ -88,6 +88,13 @@ private:
 
 /// For a GPU: one thread for each element of the result, or for a small tile of a contraction's.
 Value emitThreads(const KernelContext &context, const LoopNest &nest);
+/// For a GPU, if the sources' memory runs along another loop than the result's, which runs along
+/// the last. `element` computes one, and `position` tells where it goes.
+Value emitTransposing(const KernelContext &context, const Shape &shape,
+                      ArrayRef<Shape> sourceStrides, ArrayRef<iree::Buffer> inputs,
+                      const iree::Buffer &result,
+                      function_ref<Value(iree::KernelBody &, const Shape &at)> element,
+                      function_ref<Size(iree::KernelBody &, const Shape &at)> position);
 /// For a CPU.
 Value emitLoops(const KernelContext &context, LoopNest nest);
 

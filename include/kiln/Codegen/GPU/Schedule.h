@@ -33,6 +33,8 @@ struct GpuSchedule {
   Size batches, rows, columns, k;
   /// The values in the reduction's body that the microkernel multiplies, for each side.
   std::array<Value, 2> factors;
+  /// If the RHS is stored as int4: 0, or -8 if they have a sign.
+  std::optional<int64_t> lowestNibble;
   const GpuMicrokernel *kernel = nullptr;
   GpuTile tile{};
   int64_t threads = 0;

@@ -6,6 +6,8 @@ import re
 import struct
 from dataclasses import dataclass
 
+import torch
+
 from ..._runtime import hardware
 from ..._runtime.hardware import LAVAPIPE, MANY_BUFFERS, Target, VulkanGpu
 from ...errors import ArgumentError, DeviceError
@@ -160,6 +162,8 @@ def _cuda(name: str | None) -> Toolchain:
         f"--iree-llvmgpu-shared-memory-limit={shared}",
     )
     features = (*_DTYPE_FEATURES, "shuffle", *["mma_sync", "async_copy"] * (capability >= 80))
+    # Atomic additions round in whatever order the threads arrive.
+    features += ("float_atomics",) * (not torch.are_deterministic_algorithms_enabled())
     description = Description(
         "cuda",
         features,

@@ -110,7 +110,21 @@ class Cuda(Gpu):
     def wait(self) -> None:
         call("cuStreamSynchronize", self.stream)
 
+    def block_of(self, result: Any) -> Block:
+        try:
+            self._address_of(block := Block(result.get_buffer()))
+        except RuntimeError:
+            # IREE does not tell the address of memory from its pool.
+            block, done = Block(self.allocate(size := result.byte_length)), self.hal.create_semaphore(0)
+            if size:
+                commands = iree.HalCommandBuffer(self.hal)
+                commands.copy(result.get_buffer(), block.buffer, length=size, end=True)
+                self.hal.queue_execute(commands, [], [(done, 1)])
+                done.wait(1)
+        return block
+
     def land(self, result: Any, operand: Operand) -> None:
-        source, target = self._address_of(Block(result.get_buffer())), self._start_of(operand)
-        if source != target:
+        block = self.block_of(result)
+        if (source := self._address_of(block)) != (target := self._start_of(operand)):
             call("cuMemcpyAsync", target, source, operand.array.nbytes, self.stream)
+            self.wait()

@@ -18,8 +18,10 @@ from .cuda_driver import SIGNATURES, call, function
 
 _REPLAYED = ("cuLaunchKernel", "cuMemcpyAsync", "cuMemsetD8Async", "cuMemsetD16Async", "cuMemsetD32Async")
 # These would leave a recording with an address that does not last, or with work missing.
-_NOT_REPLAYED = ("cuMemAlloc", "cuMemAllocFromPoolAsync", "cuMemAllocManaged", "cuMemHostAlloc")
-_NOT_REPLAYED += ("cuMemHostRegister", "cuMemcpyHtoDAsync", "cuGraphLaunch")
+_NOT_REPLAYED = (
+    *("cuMemAlloc", "cuMemAllocFromPoolAsync", "cuMemAllocManaged", "cuMemHostAlloc", "cuMemHostRegister"),
+    *("cuMemcpyHtoDAsync", "cuGraphLaunch"),
+)
 _IREES_CUDA_VERSION, _MOST_DRIVER_WORDS = 11030, 88
 _INVALID_VALUE = 1
 

@@ -61,6 +61,10 @@ class Gpu(Device, abc.ABC):
     def wait(self) -> None:
         """Until the copies and kernels so far are done."""
 
+    def block_of(self, result: Any) -> Block:
+        """For a buffer view that IREE returned."""
+        return Block(result.get_buffer())
+
     def land(self, result: Any, operand: Operand) -> None:
         """Gives an overwritten operand its new values, which IREE may have put elsewhere."""
         operand.block = Block(result.get_buffer(), staging=operand.block and operand.block.staging)

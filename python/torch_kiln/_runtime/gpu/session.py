@@ -88,7 +88,7 @@ class GpuSession(Session):
                     gpu.land(result, overwritten[number])
                 else:
                     array = arrays.empty(result.shape, DTYPE_OF_ELEMENT[convention.output_types[number][0]])
-                    written[number] = Operand(array, Block(result.get_buffer()))
+                    written[number] = Operand(array, gpu.block_of(result))
 
         leaving = [x for n, x in written.items() if not isinstance(outputs[n], Resident)]
         _copy(gpu.download, [*leaving, *status])
