@@ -138,11 +138,16 @@ def test_calls_keep_no_tensors():
     assert torch.cuda.memory_allocated() == before
 
 
-def test_other_backends_and_autocast_are_refused():
+def test_other_backends_are_refused():
     with pytest.raises(torch_kiln.ArgumentError, match="backend='cuda'"):
         torch_kiln.compile(torch.neg, (torch.ones(3),))(randn(3))
-    with torch.autocast("cuda"), pytest.raises(torch_kiln.CaptureError, match="autocast"):
-        for_cuda(torch.mm, randn(3, 3), randn(3, 3))
+
+
+@torch.no_grad()
+def test_autocast_applies_as_in_eager():
+    model, x = nn.Sequential(nn.Linear(8, 16), nn.Softmax(1), nn.Linear(16, 4)).cuda(), randn(4, 8)
+    with torch.autocast("cuda"):
+        assert_matches(for_cuda(model, x)(x), model(x))
 
 
 def test_torch_compile_chooses_cuda(moved):

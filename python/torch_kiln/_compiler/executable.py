@@ -12,6 +12,7 @@ import torch
 
 from .._frontend.capture import Captured, Model, Request, capture
 from .._frontend.capture.arguments import Arguments
+from .._frontend.capture.autocast import autocast_dtypes
 from .._frontend.capture.encoders import switches
 from .._frontend.capture.growth import Growth
 from .._frontend.capture.holders import Slot
@@ -38,9 +39,8 @@ _RETRACES_BEFORE_WARNING = 8
 
 def _dtype_settings(options: Options) -> Hashable:
     """The global settings that change what a model computes."""
-    autocast = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
     tf32 = options.follows_tf32 and tf32_settings()
-    return torch.get_default_dtype(), autocast, torch.is_autocast_enabled("cuda"), tf32
+    return torch.get_default_dtype(), autocast_dtypes(), tf32
 
 
 def _build(options: Options, source: Imported, unsized: tuple[int, ...], shapes: Shapes) -> build.Build:

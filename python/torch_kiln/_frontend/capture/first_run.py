@@ -10,7 +10,7 @@ from torch._export.non_strict_utils import _NonStrictTorchFunctionHandler
 from torch.fx import GraphModule
 from torch.utils import _pytree as pytree
 
-from ..._runtime.arrays import identity
+from ..._runtime.arrays import identity, is_on_gpu
 from ...errors import CaptureError
 from . import compiling_flag, history, torchscript
 from .arguments import Arguments, containers_in
@@ -97,7 +97,11 @@ class ModelTracer:
     ) -> None:
         """With `stores`, what the model stores becomes outputs of the graph."""
         self._model, self._arguments, self._fakes, self._trace = model, arguments, fakes, trace
-        self.reads, self.host, self._stores = ValueReads(), OnHost(), stores
+        tensors = [
+            *filter(torch.is_tensor, arguments.leaves),
+            *(model.module.parameters() if model.module is not None else ()),
+        ]
+        self.reads, self.host, self._stores = ValueReads(), OnHost(any(map(is_on_gpu, tensors))), stores
         self.storages = Storages(fakes.mode, self.host)
         self._never_cached: set[Slot] = set()
         self._state = PythonState((model.function, arguments.constants()))
@@ -115,6 +119,7 @@ class ModelTracer:
         containers = [(x, entries(x)) for x in containers_in(tuple(bound.arguments.values()))]
         views, layouts = list(map(view_key, tensors)), LayoutUses(self.storages)
         with (
+            self.host.autocast.around_model() if self.host.autocast else contextlib.nullcontext(),
             self.host,
             torchscript.interpreted(),
             # Keeps `torch.tensor([size])`, `x[size]` and `x[tensor]` symbolic, as torch.export does.

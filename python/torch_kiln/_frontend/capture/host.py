@@ -14,6 +14,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from ..._runtime.arrays import identity
 from ...errors import CaptureError
+from .autocast import CudaAutocast
 from .tf32 import tf32_settings
 
 
@@ -32,8 +33,9 @@ def _needs_stand_in(value: Any) -> bool:
 
 
 class OnHost(TorchFunctionMode):
-    def __init__(self) -> None:
+    def __init__(self, is_on_cuda: bool = False) -> None:
         super().__init__()
+        self.autocast = CudaAutocast() if is_on_cuda else None
         self._storages: dict[int, torch.UntypedStorage] = {}
         self._copies: dict[Hashable, torch.Tensor] = {}
         self._originals: dict[Hashable, torch.Tensor] = {}
@@ -61,8 +63,8 @@ class OnHost(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if torch.is_autocast_enabled("cuda"):
-            raise CaptureError("autocast for CUDA is not supported; convert the model with .half() instead")
+        if not self.autocast and torch.is_autocast_enabled("cuda"):
+            raise CaptureError("autocast for CUDA needs a module or an argument that is on CUDA")
         if not torch.compiler.is_dynamo_compiling() and (now := tf32_settings()) != self.tf32:
             self.tf32 = self.tf32[0] and now[0], self.tf32[1] and now[1]
         if func is torch.Tensor.cuda:
@@ -77,4 +79,6 @@ class OnHost(TorchFunctionMode):
             _needs_stand_in(x) for part in given for x in (part if isinstance(part, list | tuple) else [part])
         ):
             args, kwargs = pytree.tree_map(self.moved, (args, kwargs))
+        if self.autocast and not torch.compiler.is_dynamo_compiling():
+            return self.autocast.call(func, args, kwargs)
         return func(*args, **kwargs)

@@ -1,7 +1,7 @@
 """Ops that PyTorch's Python dispatcher expands in the first trace, before any table of ours sees them."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from torch._C import DispatchKey
@@ -23,10 +23,14 @@ def _install(op: OpOverload, kernels: dict[Any, Any]) -> None:
 
 
 @contextlib.contextmanager
-def our_expansions() -> Iterator[None]:
+def python_kernels(kernels: Mapping[OpOverload, dict[DispatchKey, Callable[..., Any]]]) -> Iterator[None]:
     """This changes the Python dispatcher for the whole process, which eager calls do not use."""
     with compile_lock, contextlib.ExitStack() as restore:
-        for op, expansion in _EXPANSIONS.items():
+        for op, by_key in kernels.items():
             restore.callback(_install, op, op.py_kernels)
-            _install(op, op.py_kernels | dict.fromkeys(_KEYS, expansion))
+            _install(op, op.py_kernels | by_key)
         yield
+
+
+def our_expansions() -> contextlib.AbstractContextManager[None]:
+    return python_kernels({op: dict.fromkeys(_KEYS, expansion) for op, expansion in _EXPANSIONS.items()})

@@ -7,6 +7,7 @@ import torch
 from transformers.cache_utils import Cache, EncoderDecoderCache
 
 from ..._compiler.traces import Options
+from ..._frontend.capture.autocast import autocast_dtypes
 from ..._runtime.gpu.resident import staying
 from ...errors import ArgumentError
 from .cache import FixedCache
@@ -39,7 +40,7 @@ class Generator:
 
     def layouts(self, encoded: torch.Tensor | None = None) -> tuple[Layout, Layout | None]:
         """For a model with an encoder, the first call needs an output of that."""
-        key = self.model.dtype, torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
+        key = self.model.dtype, autocast_dtypes()
         if key not in self._layouts:
             encoded = None if encoded is None else encoded.to(self.model.device)
             layouts = find_layouts(self.model, encoded)
