@@ -136,7 +136,7 @@ class Code:
             modules = [iree.create_io_parameters_module(instance(), weights)]
             modules += [iree.create_hal_module(instance(), device.hal), module]
             try:
-                with device.in_use():
+                with device.lock, device.in_use():
                     context = iree.VmContext(instance(), modules)
             except (RuntimeError, ValueError, IndexError) as error:
                 raise DeviceError(
@@ -147,7 +147,7 @@ class Code:
                 limit.push_int(vulkan_gpus()[0].buffer_bytes)
                 context.invoke(set_limit, limit, iree.VmVariantList(0))
             function, size = map(module.lookup_function, (self.entry, self._size_entry))
-            with device.in_use():
+            with device.lock, device.in_use():
                 workspace = Workspace(device, context, size) if self.takes_workspace else None
             kind = GpuSession if isinstance(device, Gpu) else Session
             return self._sessions.setdefault(key, kind(device, context, function, workspace, self.convention))

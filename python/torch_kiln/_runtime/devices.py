@@ -43,6 +43,8 @@ class Device:
     """As it stands, this is the CPU."""
 
     name = "this machine's memory"
+    lock: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
+    """Held by a thread that gives a GPU work. IREE has one queue there, so this costs nothing."""
 
     def __init__(self, hal: Any) -> None:
         self.hal, self.process = kept_forever(hal), os.getpid()

@@ -41,7 +41,6 @@ class Gpu(Device, abc.ABC):
     def __init__(self, hal: Any) -> None:
         super().__init__(hal)
         self.lock = new_lock()
-        """Held by a thread that gives the GPU work. IREE has one queue, so this costs nothing."""
 
     def allocate(self, size: int) -> Any:
         # Vulkan copies and fills whole words, and no GPU allocates nothing.

@@ -9,8 +9,8 @@ from ..._support.forks import kept_forever
 from ..hardware import vulkan_gpus
 from .device import Block, Copies, Gpu
 
-# Memory that the host does not cache is slow to read.
-_STAGING = iree.MemoryType.HOST_LOCAL | iree.MemoryType.HOST_CACHED | iree.MemoryType.DEVICE_VISIBLE
+_ON_HOST = iree.MemoryType.HOST_LOCAL | iree.MemoryType.DEVICE_VISIBLE
+_STAGING = iree.BufferUsage.TRANSFER | iree.BufferUsage.MAPPING_SCOPED
 
 
 class Vulkan(Gpu):
@@ -19,12 +19,15 @@ class Vulkan(Gpu):
     def __init__(self) -> None:
         super().__init__(kept_forever(iree.get_driver("vulkan")).create_device(vulkan_gpus()[0].iree_id))
         self._done, self._submissions = kept_forever(self.hal.create_semaphore(0)), 0
+        # Memory that the host does not cache is slow to read, but a phone may have no other.
+        cached = _ON_HOST | iree.MemoryType.HOST_CACHED
+        uses = self.hal.allocator.query_buffer_compatibility(cached, _STAGING, _STAGING, 4)
+        self._memory = cached if uses & int(iree.BufferCompatibility.ALLOCATABLE) else _ON_HOST
 
     def _staging(self, block: Block) -> Any:
         size = block.buffer.byte_length()
         if block.staging is None or block.staging.byte_length() < size:
-            usage = iree.BufferUsage.TRANSFER | iree.BufferUsage.MAPPING_SCOPED
-            block.staging = self.hal.allocator.allocate_buffer(_STAGING, usage, size)
+            block.staging = self.hal.allocator.allocate_buffer(self._memory, _STAGING, size)
         return block.staging
 
     def _mapped(self, content: np.ndarray, block: Block) -> np.ndarray:
