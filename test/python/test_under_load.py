@@ -155,8 +155,9 @@ def test_calls_do_not_grow_memory():
 
 @pytest.mark.parametrize("count", [24, pytest.param(200, marks=pytest.mark.exhaustive)])
 def test_compiling_and_releasing_does_not_grow_memory(count):
-    """Each model has 263 kB of weights."""
-    script = f"growth(lambda: torch_kiln.compile(torch.nn.Linear(256, 256), (x,))(x), {count})"
+    """Each model has 263 kB of weights. Garbage that piled up would leave Python's arenas larger."""
+    action = "(torch_kiln.compile(torch.nn.Linear(256, 256), (x,))(x), gc.collect())"
+    script = f"growth(lambda: {action}, {count})"
     assert int(output_of(f"{GROWTH}    {script}")) < 2 << 20
 
 
