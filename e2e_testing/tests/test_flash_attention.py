@@ -1,4 +1,4 @@
-"""scaled_dot_product_attention, which the CPU keeps whole down to its kernel."""
+"""scaled_dot_product_attention, which stays whole down to its kernel."""
 
 import dataclasses
 import re
@@ -44,8 +44,9 @@ def test_masks_and_grouped_heads(like, batch, queries, keys, depth, monkeypatch)
     assert "flash_attention" in _kernels(compiled) and not {"contract", "copy", "pack"} & _kernels(compiled)
 
 
+@pytest.mark.parametrize("backend", ["cpu", "vulkan", pytest.param("cuda", marks=pytest.mark.cuda)])
 @pytest.mark.parametrize("queries", [1, None])
-def test_any_number_of_keys(queries):
+def test_any_number_of_keys(queries, backend):
     def model(q, k, v):
         return attend(q, k, v, enable_gqa=True)
 
@@ -54,7 +55,7 @@ def test_any_number_of_keys(queries):
 
     keys = {2: Dim("keys")}
     sizes = (None if queries else {2: Dim("queries")}, keys, keys)
-    compiled = torch_kiln.compile(model, draw(5, 9), dynamic_shapes=sizes)
+    compiled = torch_kiln.compile(model, draw(5, 9), backend=backend, dynamic_shapes=sizes)
     for counts in [(2, 2), (33, 17), (7, 64), (65, 129), (3, 100_003)]:
         assert_matches(compiled(*(inputs := draw(*counts))), model(*inputs))
 

@@ -74,22 +74,6 @@ def test_the_tests_know_every_tile(tile, is_in_table):
 
 
 @pytest.mark.parametrize("backend", GPUS)
-@pytest.mark.parametrize("queries", [1, None])
-def test_any_number_of_keys(queries, backend):
-    def model(q, k, v):
-        return attend(q, k, v, enable_gqa=True)
-
-    def draw(count, keys):
-        return torch.randn(1, 3, queries or count, 16), *torch.randn(2, 1, 1, keys, 16)
-
-    keys = {2: Dim("keys")}
-    sizes = (None if queries else {2: Dim("queries")}, keys, keys)
-    compiled = torch_kiln.compile(model, draw(5, 9), backend=backend, dynamic_shapes=sizes)
-    for counts in [(2, 2), (33, 17), (7, 64), (65, 129), (3, 100_003)]:
-        assert_matches(compiled(*(inputs := draw(*counts))), model(*inputs))
-
-
-@pytest.mark.parametrize("backend", GPUS)
 def test_nan_and_infinity_reach_the_queries_that_see_them(backend):
     q, k, v = torch.randn(3, 1, 4, 70, 16)
     q[0, 0, 0, 3], k[0, 1, 66, 2], v[0, 2, 5, 7], v[0, 3, 69, 1] = torch.nan, torch.nan, torch.nan, torch.inf

@@ -17,7 +17,7 @@ from .._support.forks import new_lock
 from ..errors import ArgumentError, DeviceError, ExecutionError, KilnError, failed_check
 from . import arrays
 from .arrays import DTYPE_OF_ELEMENT, Array
-from .convention import Convention, converted, stored_dtype
+from .convention import Convention, converted, target_for
 from .devices import Device, instance
 from .gpu.device import Gpu
 from .gpu.session import GpuSession
@@ -225,12 +225,8 @@ class Code:
         """For arrays of other dtypes than the code's, and for results whose size only running tells."""
         view, convention = session.device.view, self.convention
         passed = [view(converted(inputs[n], convention.input_elements[n])) for n in convention.inputs]
-        written = {}
-        for number in self._buffered:
-            if (output := outputs[number]) is not None:
-                dtype = stored_dtype(output, convention.output_types[number][0])
-                is_usable = dtype == arrays.dtype_name(output)
-                written[number] = output if is_usable else arrays.empty(output.shape, dtype)
+        sized = (n for n in self._buffered if outputs[n] is not None)
+        written = {n: target_for(outputs[n], convention.output_types[n][0]) for n in sized}
         status = arrays.empty((), "int32")
         passed += [view(x).get_buffer() for x in (*written.values(), *[status] * bool(convention.checks))]
         results = session.invoke(passed)

@@ -42,6 +42,13 @@ def stored_dtype(array: Array, element: str) -> str:
     return DTYPE_OF_ELEMENT[element] if _differs(array, element) else arrays.dtype_name(array)
 
 
+def target_for(output: Array, element: str) -> Array:
+    """What the code writes to: the output itself, or a new array with the element type `element`."""
+    if not _differs(output, element):
+        return output
+    return arrays.empty(output.shape, DTYPE_OF_ELEMENT[element], arrays.place_of(output))
+
+
 def converted(array: Array, element: str) -> Array:
     """The array with MLIR's element type `element`, which may have 32 bits for its 64, or for a bool."""
     if not _differs(array, element):

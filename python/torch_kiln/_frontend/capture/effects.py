@@ -17,7 +17,7 @@ from .aliases import Aliases
 from .arguments import Arguments, containers_in
 from .assignments import Size, Store
 from .holders import Slot
-from .objects import Update
+from .objects import Update, refill
 from .results import ResultTemplate
 
 
@@ -104,7 +104,7 @@ class Effects:
             store.assign(next(values))
         for number, content in zip(self.refilled, values, strict=False):
             containers[number].clear()
-            (containers[number].update if isinstance(content, dict) else containers[number].extend)(content)
+            refill(containers[number], content)
         for update, content in zip(self.updates, values, strict=True):
             update.apply(arguments.objects, content)
         return copies

@@ -68,7 +68,7 @@ def _holder(value: Any) -> Any:
     return value if type(value) in _CONTAINERS else vars(value)
 
 
-def _refill(holder: Any, content: Any) -> None:
+def refill(holder: Any, content: Any) -> None:
     (holder.extend if isinstance(holder, list) else holder.update)(content)
 
 
@@ -120,7 +120,7 @@ def closed(tree: Any) -> tuple[Any, list[Any]]:
             return made[value.kind]
         made.append(new := value.kind.__new__(value.kind))
         items = {key: within(x) for key, x in value.items()}
-        _refill(_holder(new), items.values() if value.kind is list else items)
+        refill(_holder(new), items.values() if value.kind is list else items)
         return new
 
     return within(tree), made
@@ -148,7 +148,7 @@ class Update:
         holder = _holder(objects[self.number])
         if self.is_whole:
             holder.clear()
-        _refill(holder, content)
+        refill(holder, content)
 
 
 class StandIns:

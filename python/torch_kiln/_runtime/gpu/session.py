@@ -7,7 +7,7 @@ import iree.runtime as iree
 
 from .. import arrays
 from ..arrays import DTYPE_OF_ELEMENT, Array
-from ..convention import converted, stored_dtype
+from ..convention import converted, target_for
 from ..devices import view_as
 from ..session import Session
 from .cuda import Cuda
@@ -55,10 +55,7 @@ class GpuSession(Session):
 
     def _output(self, number: int, given: Array | Resident) -> Operand:
         like = given.parts if isinstance(given, Resident) else given
-        dtype = stored_dtype(like, self._convention.output_types[number][0])
-        if dtype != arrays.dtype_name(like):
-            like = arrays.empty(like.shape, dtype, arrays.place_of(like))
-        return self._operand(("output", number), like)
+        return self._operand(("output", number), target_for(like, self._convention.output_types[number][0]))
 
     def run(self, inputs: Sequence[Array], outputs: list[Array | None]) -> None:
         with self.device.lock, self.device.in_use():
