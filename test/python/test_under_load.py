@@ -73,6 +73,28 @@ def test_eight_threads(form, tmp_path):
         assert_matches(list(pool.map(call, range(len(calls)))), expected)
 
 
+def test_a_weight_may_be_released_late_and_without_the_gil():
+    """As a thread of IREE's does if it loses its core just after it has signalled the end of a call."""
+    script = """
+        import ctypes, time, weakref
+        from torch_kiln._runtime import code
+        add_buffer, held = code.iree.ParameterIndex.add_buffer, []
+        def add_and_hold(index, name, content):
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(content))
+            held.append((id(content), weakref.ref(content)))
+            add_buffer(index, name, content)
+        code.iree.ParameterIndex.add_buffer = add_and_hold
+        torch_kiln.compile(model, (x,))(x)
+        gc.collect()
+        for address, _ in held:
+            ctypes.CDLL(None).Py_DecRef(ctypes.c_void_p(address))
+        while any(alive() is not None for _, alive in held):
+            time.sleep(0.01)
+        print(len(held) > 0)
+    """
+    assert output_of(script) == "True\n"
+
+
 def test_threads_lose_no_update_of_the_state():
     total, one = torch.zeros(100_000), torch.ones(())
     compiled = torch_kiln.compile(lambda x: total.add_(x)[0].clone(), (one,))

@@ -22,6 +22,7 @@ from .devices import Device, instance
 from .gpu.device import Gpu
 from .gpu.session import GpuSession
 from .hardware import Target, require_support, thread_count, vulkan_gpus
+from .lending import Loan
 from .opening import open_device
 from .session import Session
 from .subnormals import caller_flushes, flushing
@@ -113,44 +114,48 @@ class Code:
         for number in self.convention.parameters:
             self.parameters[number] = arrays.as_numpy(converted(weights[number], elements[number]))
 
-    def parameter_index(self, as_bytes: Callable[[np.ndarray], np.ndarray] = arrays.as_bytes) -> Any:
+    def parameter_index(self, as_bytes: Callable[[np.ndarray], Any] = arrays.as_bytes) -> Any:
         index = iree.ParameterIndex()
         for number, array in self.parameters.items():
             index.add_buffer(parameter_name(number), as_bytes(array))
         return index
 
-    def _open(self, ordinal: int, threads: int, flushes: bool) -> Session:
+    def _load(self, device: Device, loan: Loan, flushes: bool) -> Session:
         """Gives the weights to the device. The CPU reads them where they are."""
+        weights = self.parameter_index(loan.lend).create_provider(PARAMETER_SCOPE)
+        module = self._module
+        # CUDA pins the module's constants too, which it can do only once.
+        if flushes or self.target.backend == "cuda":
+            module = iree.VmModule.copy_buffer(instance(), flushing(self.binary) if flushes else self.binary)
+        modules = [iree.create_io_parameters_module(instance(), weights)]
+        modules += [iree.create_hal_module(instance(), device.hal), module]
+        try:
+            with device.lock, device.in_use():
+                context = iree.VmContext(instance(), modules)
+        except (RuntimeError, ValueError, IndexError) as error:
+            raise DeviceError(f"the {self.target.backend} device cannot load the model: {error}") from None
+        if set_limit := self._module.lookup_function("set_buffer_limit"):
+            limit = iree.VmVariantList(1)
+            limit.push_int(vulkan_gpus()[0].buffer_bytes)
+            context.invoke(set_limit, limit, iree.VmVariantList(0))
+        function, size = map(module.lookup_function, (self.entry, self._size_entry))
+        with device.lock, device.in_use():
+            workspace = Workspace(device, context, size) if self.takes_workspace else None
+        kind = GpuSession if isinstance(device, Gpu) else Session
+        return kind(device, loan, context, function, workspace, self.convention)
+
+    def _open(self, ordinal: int, threads: int, flushes: bool) -> Session:
         with self._opening:
             if (key := (os.getpid(), ordinal, threads, flushes)) in self._sessions:
                 return self._sessions[key]
             require_support(self.target, ordinal)
             device = open_device(self.target.backend, ordinal, threads)
-            weights = self.parameter_index(device.bytes_to_load).create_provider(PARAMETER_SCOPE)
-            module = self._module
-            # CUDA pins the module's constants too, which it can do only once.
-            if flushes or self.target.backend == "cuda":
-                module = iree.VmModule.copy_buffer(
-                    instance(), flushing(self.binary) if flushes else self.binary
-                )
-            modules = [iree.create_io_parameters_module(instance(), weights)]
-            modules += [iree.create_hal_module(instance(), device.hal), module]
+            loan = Loan(device.bytes_to_load)
             try:
-                with device.lock, device.in_use():
-                    context = iree.VmContext(instance(), modules)
-            except (RuntimeError, ValueError, IndexError) as error:
-                raise DeviceError(
-                    f"the {self.target.backend} device cannot load the model: {error}"
-                ) from None
-            if set_limit := self._module.lookup_function("set_buffer_limit"):
-                limit = iree.VmVariantList(1)
-                limit.push_int(vulkan_gpus()[0].buffer_bytes)
-                context.invoke(set_limit, limit, iree.VmVariantList(0))
-            function, size = map(module.lookup_function, (self.entry, self._size_entry))
-            with device.lock, device.in_use():
-                workspace = Workspace(device, context, size) if self.takes_workspace else None
-            kind = GpuSession if isinstance(device, Gpu) else Session
-            return self._sessions.setdefault(key, kind(device, context, function, workspace, self.convention))
+                return self._sessions.setdefault(key, self._load(device, loan, flushes))
+            except BaseException:
+                loan.close()
+                raise
 
     def workspace_bytes(self) -> int:
         """Enough for all calls so far."""

@@ -13,6 +13,7 @@ import numpy as np
 from .._support.forks import kept_forever
 from . import arrays
 from .arrays import Array
+from .lending import Loan
 
 # Workers that spin start new work sooner than sleeping ones, but keep the caller from a core meanwhile.
 _SPIN_MICROSECONDS = 30
@@ -53,16 +54,18 @@ class Device:
         """Surrounds all work with the device and its buffers."""
         return contextlib.nullcontext()
 
-    def adopt(self, holder: Any) -> None:
+    def adopt(self, holder: Any, loan: Loan | None = None) -> None:
         """The attributes of `holder` are freed within `in_use`, on whichever thread drops it."""
-        weakref.finalize(holder, self._free, vars(holder)).atexit = False
+        weakref.finalize(holder, self._free, vars(holder), loan).atexit = False
 
-    def _free(self, attributes: dict[str, Any]) -> None:
+    def _free(self, attributes: dict[str, Any], loan: Loan | None) -> None:
         if self.process != os.getpid():
             kept_forever(attributes)
             return
         with self.in_use():
             attributes.clear()
+        if loan:
+            loan.close()
 
     def bytes_to_load(self, weight: np.ndarray) -> np.ndarray:
         """The memory that IREE reads a weight from."""

@@ -8,18 +8,25 @@ import iree.runtime as iree
 
 from .convention import Convention
 from .devices import Device
+from .lending import Loan
 from .workspace import Workspace, argument_list
 
 
 class Session:
     def __init__(
-        self, device: Device, context: Any, function: Any, workspace: Workspace | None, convention: Convention
+        self,
+        device: Device,
+        loan: Loan,
+        context: Any,
+        function: Any,
+        workspace: Workspace | None,
+        convention: Convention,
     ) -> None:
         self.device, self.context, self.workspace = device, context, workspace
         self._function, self._convention = function, convention
         self._lock = threading.Lock()
         """A context runs one call at a time."""
-        device.adopt(self)
+        device.adopt(self, loan)
 
     def invoke(self, passed: Sequence[Any]) -> Any:
         """The caller's references outlive the call, so that no thread of IREE's frees a Python object."""
