@@ -44,6 +44,13 @@ bool isView(Operation *op) {
   return isCopy(op) || isReshape(op) || isa_and_nonnull<tensor::ExtractSliceOp>(op);
 }
 
+bool isBorder(tensor::PadOp op) {
+  Value element = op.getConstantPaddingValue();
+  auto isGrowth = [](int64_t amount) { return amount >= 0; };
+  return element && matchPattern(element, m_Constant()) &&
+         llvm::all_of(op.getStaticLow(), isGrowth) && llvm::all_of(op.getStaticHigh(), isGrowth);
+}
+
 Value beforeReshapes(Value tensor) {
   Operation *op = tensor.getDefiningOp();
   return isReshape(op) ? beforeReshapes(op->getOperand(0)) : tensor;

@@ -6,10 +6,16 @@ namespace kiln {
 #define GEN_PASS_DEF_ATTACHTARGET
 #include "kiln/Passes.h.inc"
 
-Target Target::of(Operation *op) {
+static Target attachedAround(Operation *op) {
   while (op->getParentOp())
     op = op->getParentOp();
-  if (auto attached = op->getAttrOfType<Target>(kAttribute))
+  return op->getAttrOfType<Target>(Target::kAttribute);
+}
+
+bool Target::isAttached(Operation *op) { return attachedAround(op) != nullptr; }
+
+Target Target::of(Operation *op) {
+  if (Target attached = attachedAround(op))
     return attached;
   return cast<Target>(parseAttribute("#kiln.target<device = cpu>", op->getContext()));
 }

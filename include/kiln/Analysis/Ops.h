@@ -5,6 +5,9 @@
 
 namespace kiln {
 
+/// An image with so many channels is stored with them last, for the convolution that reads it.
+constexpr int64_t kFewestChannelsLast = 16;
+
 /// Whether it computes each element of its one result once, without the value that was there.
 bool isElementwise(linalg::GenericOp op);
 /// Whether the body works unchanged on vectors.
@@ -15,6 +18,8 @@ bool isCopy(Operation *op);
 bool isReshape(Operation *op);
 /// A copy, a reshape or a slice. Kernels read through these, by strides.
 bool isView(Operation *op);
+/// Whether it adds a static number of constant elements.
+bool isBorder(tensor::PadOp op);
 
 Value beforeReshapes(Value tensor);
 Value beforeViews(Value tensor);

@@ -44,6 +44,8 @@ def Kiln_Target : AttrDef<Kiln_Dialect, "Target"> {
     static constexpr llvm::StringLiteral kAttribute = "kiln.target";
     /// That of the outermost module around `op`, or else a CPU with the default of each field.
     static Target of(mlir::Operation *op);
+    /// Whether the code is for a device. Otherwise it must stay portable.
+    static bool isAttached(mlir::Operation *op);
 
     bool has(const llvm::Twine &feature) const;
     bool isCpu() const { return getDevice() == Device::Cpu; }

@@ -5,30 +5,34 @@
 
 namespace kiln {
 
-/// The last dimension has no border.
-Value withBorder(const KernelContext &context, const ContractionGroup &group, Value stored) {
-  tensor::PadOp pad = group.border;
-  if (!pad)
-    return stored;
-  const Shape &shape = group.output.buffer.shape;
-  Shape inner = context.views.shape(pad.getSource());
-  inner = applyPermutation(inner, group.order);
+Value emitBorder(const KernelContext &context, const iree::Buffer &padded, const Shape &before,
+                 const Shape &inner, Value element) {
+  const Shape &shape = padded.shape;
   auto emit = [&](iree::KernelBody &b, const Shape &at) {
     auto fill = [&](OpBuilder &, Location) {
       {
         OpBuilder::InsertionGuard guard(b);
         Size first = positionOf(0, contiguousStrides(b.import(shape)), at);
         Size index(b, b.enterLoop(first, first + b.import(shape.back())).getInductionVar());
-        b.store(b.importNumber(pad.getConstantPaddingValue()), b.memory({}), index);
+        b.store(b.importNumber(element), b.memory({}), index);
       }
       scf::YieldOp::create(b);
     };
-    Value isInside = liesWithin(b, at, group.borderBefore, inner, shape);
+    Value isInside = liesWithin(b, at, before, inner, shape);
     scf::IfOp::create(b, arith::XOrIOp::create(b, isInside, arith::ConstantIntOp::create(b, 1, 1)),
                       fill);
   };
-  return dispatchEach(context, "border", Shape(shape.begin(), shape.end() - 1), {},
-                      {stored, group.output.buffer.type, shape}, emit);
+  return dispatchEach(context, "border", Shape(shape.begin(), shape.end() - 1), {}, padded, emit);
+}
+
+Value withBorder(const KernelContext &context, const ContractionGroup &group, Value stored) {
+  tensor::PadOp pad = group.border;
+  if (!pad)
+    return stored;
+  return emitBorder(context, {stored, group.output.buffer.type, group.output.buffer.shape},
+                    group.borderBefore,
+                    applyPermutation(context.views.shape(pad.getSource()), group.order),
+                    pad.getConstantPaddingValue());
 }
 
 Values emitOnCpu(const KernelContext &context, const ContractionGroup &group) {

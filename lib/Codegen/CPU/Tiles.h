@@ -130,6 +130,9 @@ Value emitTiles(const KernelContext &context, TiledGroup tiled);
 /// Null unless the group is a 3 x 3 convolution that Winograd's method makes quicker.
 Value emitWinograd(const KernelContext &context, const ContractionGroup &group);
 
+/// Fills `padded` around the box of `inner` that starts at `before`, and spans its last dimension.
+Value emitBorder(const KernelContext &context, const iree::Buffer &padded, const Shape &before,
+                 const Shape &inner, Value element);
 /// Fills in the padding around what those wrote, if the group has any.
 Value withBorder(const KernelContext &context, const ContractionGroup &group, Value stored);
 

@@ -27,6 +27,20 @@ Value VectorCode::load(Value memref, const Size &position, const Size &step, Val
                                       arith::ConstantOp::create(b, b.getZeroAttr(type)));
 }
 
+Value VectorCode::gather(Value memref, const Size &position, const Size &step, Value mask) {
+  if (step.is(0) || step.is(1))
+    return load(memref, position, step, mask);
+  Values elements;
+  for (int64_t lane : llvm::seq(lanes)) {
+    Value index = (position + step * lane).materialize(b);
+    if (mask)
+      index = arith::SelectOp::create(b, vector::ExtractOp::create(b, mask, lane), index,
+                                      position.materialize(b));
+    elements.push_back(memref::LoadOp::create(b, memref, index));
+  }
+  return vector::FromElementsOp::create(b, vectorOf(elements[0].getType()), elements);
+}
+
 void VectorCode::store(Value vector, Value memref, const Size &position, Value mask) {
   if (mask)
     vector::MaskedStoreOp::create(b, memref, position.materialize(b), mask, vector);

@@ -3,8 +3,7 @@
 
 namespace kiln {
 
-/// LLVM cannot tell that the stores of the loop leave its inputs alone. It runs at least once.
-static void hoistInvariants(scf::ForOp loop) {
+void hoistInvariants(scf::ForOp loop) {
   for (Operation &op : llvm::make_early_inc_range(loop.getBody()->without_terminator())) {
     auto load = dyn_cast<memref::LoadOp>(op);
     bool isFixed = load ? !load.getMemRef().getDefiningOp<memref::AllocaOp>()
@@ -14,6 +13,34 @@ static void hoistInvariants(scf::ForOp loop) {
         }))
       op.moveBefore(loop);
   }
+}
+
+Sweep::Sweep(const Shape &shape, const Size &cost) : rank(shape.size()), leading(shape) {
+  while (leading.size() > 1 && leading.back().is(1))
+    leading.pop_back();
+  width = leading.pop_back_val();
+  rows = product(leading);
+  columnsEach = max(kGrain / max(cost, 1), 1);
+  rowsEach = max(columnsEach / max(width, 1), 1);
+  parts = ceilDiv(width, columnsEach);
+  groups = ceilDiv(rows, rowsEach);
+}
+
+void Sweep::run(iree::KernelBody &b, const Size &item,
+                function_ref<void(const Shape &at)> emit) const {
+  Shape counts = b.import({groups, parts}), place = b.unflatten(item, counts);
+  auto loopOver = [&](int64_t axis, const Size &each, const Size &extent) {
+    Size first = counts[axis].is(1) ? 0 : place[axis] * b.import(each);
+    return b.enterLoop(first, counts[axis].is(1) ? b.import(extent)
+                                                 : min(first + b.import(each), b.import(extent)));
+  };
+  Size row(b, loopOver(0, rowsEach, rows).getInductionVar());
+  Shape at = b.unflatten(row, b.import(leading));
+  scf::ForOp columns = loopOver(1, columnsEach, width);
+  at.emplace_back(b, columns.getInductionVar());
+  at.resize(rank, 0);
+  emit(at);
+  hoistInvariants(columns);
 }
 
 Value dispatchEach(const KernelContext &context, StringRef name, const Shape &shape,
@@ -29,28 +56,9 @@ Value dispatchEach(const KernelContext &context, StringRef name, const Shape &sh
       emit(b, product(shape).is(1) ? Shape(shape.size(), 0) : b.unflatten(b.item, b.import(shape)));
     });
 
-  // An item takes several whole rows, or a part of one.
-  int64_t last = std::ssize(shape) - 1;
-  while (shape[last].is(1))
-    --last;
-  Shape leading(shape.begin(), shape.begin() + last);
-  Size rows = product(leading), width = shape[last], columnsEach = max(kGrain / max(cost, 1), 1);
-  Size rowsEach = max(columnsEach / max(width, 1), 1), parts = ceilDiv(width, columnsEach);
-  Size groups = ceilDiv(rows, rowsEach);
-  return dispatch(groups * parts, [&](iree::KernelBody &b) {
-    Shape counts = b.import({groups, parts}), place = b.unflatten(b.item, counts);
-    auto loopOver = [&](int64_t axis, const Size &each, const Size &extent) {
-      Size first = counts[axis].is(1) ? 0 : place[axis] * b.import(each);
-      return b.enterLoop(first, counts[axis].is(1) ? b.import(extent)
-                                                   : min(first + b.import(each), b.import(extent)));
-    };
-    Size row(b, loopOver(0, rowsEach, rows).getInductionVar());
-    Shape at = b.unflatten(row, b.import(leading));
-    scf::ForOp columns = loopOver(1, columnsEach, width);
-    at.emplace_back(b, columns.getInductionVar());
-    at.resize(shape.size(), 0);
-    emit(b, at);
-    hoistInvariants(columns);
+  Sweep sweep(shape, cost);
+  return dispatch(sweep.items(), [&](iree::KernelBody &b) {
+    sweep.run(b, b.item, [&](const Shape &at) { emit(b, at); });
   });
 }
 

@@ -9,6 +9,8 @@ namespace kiln {
 static Values emitGroup(const KernelContext &context, Operation *planned) {
   if (auto attention = dyn_cast<AttentionOp>(planned))
     return context.target().isCpu() ? emitOnCpu(context, attention) : emitOnGpu(context, attention);
+  if (auto recurrence = dyn_cast<RecurrenceOp>(planned))
+    return context.target().isCpu() ? emitOnCpu(context, recurrence) : Values();
   auto op = cast<GroupOp>(planned);
   Views &views = context.views;
   auto parts = llvm::to_vector(op.getBody()->getOps<GroupOp>());
@@ -39,9 +41,11 @@ namespace {
 
 struct EmitGroups : impl::EmitGroupsBase<EmitGroups> {
   void runOnOperation() override {
+    bool isCpu = Target::of(getOperation()).isCpu();
     SmallVector<Operation *> groups;
+    DenseSet<Operation *> done;
     getOperation().walk<WalkOrder::PreOrder>([&](Operation *op) {
-      if (!isa<GroupOp, AttentionOp>(op))
+      if (!isa<GroupOp, AttentionOp, RecurrenceOp>(op) && !(isCpu && isa<tensor::ConcatOp>(op)))
         return WalkResult::advance();
       groups.push_back(op);
       return WalkResult::skip();
@@ -51,8 +55,14 @@ struct EmitGroups : impl::EmitGroupsBase<EmitGroups> {
     Views views(b);
     // From the last, so that each sees its inputs as the plan did.
     for (Operation *op : llvm::reverse(groups)) {
+      if (done.contains(op))
+        continue;
       b.setLoc(op->getLoc());
       b.setInsertionPoint(op);
+      if (auto concat = dyn_cast<tensor::ConcatOp>(op)) {
+        done.insert_range(replaceOnCpu({b, views, kernels}, concat));
+        continue;
+      }
       Values results = emitGroup({b, views, kernels}, op);
       if (ValueRange(results).getTypes() != op->getResultTypes()) {
         op->emitOpError("does not hold what this target's kernel for its kind computes");

@@ -80,21 +80,21 @@ Value emitUpdateLoop(const KernelContext &context, scf::ForOp loop) {
   std::optional<ScalarCode> code = nest ? ScalarCode::of(views, loop.getRegion()) : std::nullopt;
   if (!nest || !code)
     return {};
-  bool isGpu = !context.target().isCpu();
+  iree::Buffer target = ownTarget(context, loop);
+  if (Value result = context.target().isCpu() ? emitUpdatesOnCpu(context, *nest, *code, target)
+                                              : emitScatter(context, *nest, *code, target)) {
+    views.noteShape(result, target.shape);
+    return result;
+  }
   // The loops that make up the work items, and then those that each item steps through.
   std::array<SmallVector<scf::ForOp>, 2> loops;
   std::array<Shape, 2> extents;
   for (scf::ForOp each : nest->loops) {
-    size_t kind = isGpu && nest->isParallel(each) ? 0 : 1;
+    size_t kind = nest->isParallel(each) ? 0 : 1;
     loops[kind].push_back(each);
     extents[kind].push_back(views.size(each.getUpperBound()));
   }
 
-  iree::Buffer target = ownTarget(context, loop);
-  if (Value result = isGpu ? emitScatter(context, *nest, *code, target) : Value()) {
-    views.noteShape(result, target.shape);
-    return result;
-  }
   auto run = [&](Value tensor, const Size &first, const Size &end) {
     auto emit = [&](iree::KernelBody &body) {
       scf::ForOp steps = body.enterLoop(body.import(first), body.import(end));
@@ -113,7 +113,7 @@ Value emitUpdateLoop(const KernelContext &context, scf::ForOp loop) {
 
   Size steps = product(extents[1]);
   Value result;
-  if (!isGpu || (steps.isStatic() && steps.staticValue() <= kMostThreadSteps)) {
+  if (steps.isStatic() && steps.staticValue() <= kMostThreadSteps) {
     result = run(target.value, 0, steps);
   } else {
     auto parts = scf::ForOp::create(b, Size(0).materialize(b), steps.materialize(b),

@@ -72,12 +72,15 @@ static void chooseLayout(ContractionGroup &group) {
     view.buffer.shape.push_back(group.iterations(loops) + group.borderBefore.back() +
                                 (pad ? pad.getStaticHigh()[dim] : 0));
   }
-  Shape strides = contiguousStrides(view.buffer.shape);
-  view.offset = positionOf(0, strides, group.borderBefore);
-  view.strides.assign(group.extents.size(), 0);
-  for (auto [loops, stride] : llvm::zip(group.resultDims, strides))
+  group.storeInto(view.buffer, group.borderBefore);
+}
+
+void ContractionGroup::storeInto(iree::Buffer buffer, const Shape &offsets) {
+  Shape strides = contiguousStrides(buffer.shape);
+  output = {std::move(buffer), positionOf(0, strides, offsets), Shape(extents.size(), 0)};
+  for (auto [loops, stride] : llvm::zip(resultDims, strides))
     for (Size step = stride; int64_t loop : llvm::reverse(loops))
-      view.strides[loop] = std::exchange(step, step * group.extents[loop]);
+      output.strides[loop] = std::exchange(step, step * extents[loop]);
 }
 
 static bool readsWholeVectors(const View &view, int64_t loop) {
@@ -177,11 +180,12 @@ private:
     return true;
   }
 
-  /// The innermost parallel loop for which `accept` holds.
-  bool pickVectorLoop(function_ref<bool(int64_t)> accept) {
+  /// The innermost parallel loop for which `accept` holds, or the outermost. In a convolution, that
+  /// is the one over its filters.
+  bool pickVectorLoop(function_ref<bool(int64_t)> accept, bool first = false) {
     Loops candidates = llvm::filter_to_vector(group.parallelLoops(), accept);
     if (!candidates.empty())
-      group.vectorLoop = candidates.back();
+      group.vectorLoop = first ? candidates.front() : candidates.back();
     return !candidates.empty();
   }
 
@@ -213,8 +217,16 @@ private:
       auto isChannel = [&](int64_t loop) {
         return other.strides[loop].is(1) && !(dequantises && rhs.strides[loop].is(0));
       };
-      return pickVectorLoop(isColumn) ||
-             (llvm::any_of(maps, hasWindow) && pickVectorLoop(isChannel));
+      bool isConvolution = llvm::any_of(maps, hasWindow);
+      if (pickVectorLoop(isColumn, /*first=*/isConvolution) ||
+          (isConvolution && pickVectorLoop(isChannel)))
+        return true;
+      if (isConvolution || dequantises)
+        return false;
+      // Such as the squared distances from a mean.
+      group.rhs.reset();
+      group.weight = {};
+      group.rhsIsWeight = false;
     }
     // Anything else becomes scalar loops, unless that would lose the order in which a kernel stored
     // its input.
@@ -274,14 +286,11 @@ private:
   }
 
   bool absorbPad(tensor::PadOp op) {
-    Value element = op.getConstantPaddingValue();
-    if (!element || !matchPattern(element, m_Constant()) || !op.getLow().empty() ||
-        !op.getHigh().empty())
+    if (!isBorder(op))
       return false;
     for (auto [loops, low, high] :
          llvm::zip(group.resultDims, op.getStaticLow(), op.getStaticHigh()))
-      if (std::min(low, high) < 0 ||
-          (low + high > 0 && llvm::is_contained(loops, group.vectorLoop)))
+      if (low + high > 0 && llvm::is_contained(loops, group.vectorLoop))
         return false;
     group.border = op;
     return true;

@@ -1,4 +1,4 @@
-#include "kiln/Analysis/Views.h"
+#include "FuseIntoScatters.h"
 #include "kiln/Passes.h"
 
 namespace kiln {
@@ -100,6 +100,8 @@ struct FuseElementwise : impl::FuseElementwiseBase<FuseElementwise> {
     RewritePatternSet patterns(&getContext());
     linalg::populateElementwiseOpsFusionPatterns(patterns, isWorthFusing);
     (void)applyPatternsGreedily(getOperation(), std::move(patterns));
+    if (Target::of(getOperation()).isCpu())
+      fuseIntoScatters(getOperation());
   }
 };
 

@@ -35,36 +35,83 @@ Value storeInOrder(const Planner &planner, Value tensor, ArrayRef<int64_t> order
   return stored->getResult(0);
 }
 
-/// The `order` of a tensor that inProgramOrder gave. For any other it is empty.
-static SmallVector<int64_t> storedOrder(Value tensor) {
-  auto back = tensor.getDefiningOp<linalg::TransposeOp>();
-  return back && back->hasAttr(kLayoutAttribute) ? invertPermutationVector(back.getPermutation())
-                                                 : SmallVector<int64_t>();
+using Order = SmallVector<int64_t>;
+
+static Order withLast(int64_t dim, int64_t rank) {
+  Order order = llvm::to_vector(llvm::seq(rank));
+  std::rotate(order.begin() + dim, order.begin() + dim + 1, order.end());
+  return order;
 }
 
-static Value storedValue(Value tensor) { return tensor.getDefiningOp()->getOperand(0); }
+/// The `order` of a tensor that inProgramOrder gave, or of a view of one that is read in the same
+/// way. For any other it is empty.
+static Order storedOrder(const Planner &planner, Value tensor) {
+  auto back = tensor.getDefiningOp<linalg::TransposeOp>();
+  if (back && back->hasAttr(kLayoutAttribute))
+    return invertPermutationVector(back.getPermutation());
+  View view = planner.views.of(tensor);
+  Shape shape = planner.views.shape(tensor);
+  bool hasChannelsLast = view.isReordered && shape.size() > 2 && view.strides[1].is(1) &&
+                         !shape[1].is(1) && !product(ArrayRef(shape).drop_front(2)).is(1);
+  return hasChannelsLast ? withLast(1, std::ssize(shape)) : Order();
+}
+
+/// `tensor` with its dimensions in `order`. That is a view, or the one copy that a reshape takes.
+static Value storedValue(const Planner &planner, Value tensor, const Order &order) {
+  auto back = tensor.getDefiningOp<linalg::TransposeOp>();
+  if (back && invertPermutationVector(back.getPermutation()) == order)
+    return back.getInput();
+  auto collapse = tensor.getDefiningOp<tensor::CollapseShapeOp>();
+  if (!collapse || planner.views.of(tensor).buffer.value != tensor)
+    return transpose(planner, tensor, order)->getResult(0);
+  Order inner;
+  SmallVector<ReassociationIndices> joined;
+  for (const ReassociationIndices &dims : applyPermutation(collapse.getReassociationIndices(), order)) {
+    joined.push_back(llvm::to_vector<2>(llvm::seq(std::ssize(inner), std::ssize(inner) + std::ssize(dims))));
+    llvm::append_range(inner, dims);
+  }
+  return tensor::CollapseShapeOp::create(
+      planner.b, transpose(planner, collapse.getSrc(), inner)->getResult(0), joined);
+}
+
+/// Whether only convolutions read `image`, which are quickest if its channels come last.
+static bool isConvolved(Value image) {
+  auto type = cast<RankedTensorType>(image.getType());
+  return type.getRank() > 2 && type.getDimSize(1) >= kFewestChannelsLast &&
+         llvm::all_of(readersOf(image), [&](Operation *reader) {
+           auto op = dyn_cast<linalg::GenericOp>(reader);
+           return op && op.getNumDpsInputs() > 1 && op.getNumReductionLoops() > 1 &&
+                  !op.getOperand(1).getDefiningOp<tensor::EmptyOp>() &&
+                  beforeViews(op.getOperand(0)) == image &&
+                  !op.getIndexingMapsArray()[0].isProjectedPermutation(/*allowZeroInResults=*/true);
+         });
+}
 
 static Value padAsStored(const Planner &planner, tensor::PadOp pad) {
-  SmallVector<int64_t> order = storedOrder(pad.getSource());
+  Order order = storedOrder(planner, pad.getSource());
+  if (order.empty() && isConvolved(pad))
+    order = withLast(1, pad.getType().getRank());
   Value element = pad.getConstantPaddingValue();
   if (order.empty() || !element || pad.getRegion().isAncestor(element.getParentRegion()))
     return {};
   Type type = pad.getType().clone(applyPermutation(pad.getType().getShape(), order));
-  Value stored = tensor::PadOp::create(planner.b, type, storedValue(pad.getSource()),
+  Value stored = tensor::PadOp::create(planner.b, type, storedValue(planner, pad.getSource(), order),
                                        applyPermutation(pad.getMixedLowPad(), order),
                                        applyPermutation(pad.getMixedHighPad(), order), element);
   return inProgramOrder(planner, stored, order);
 }
 
 static Value concatAsStored(const Planner &planner, tensor::ConcatOp concat) {
-  auto orders = llvm::map_to_vector(concat.getInputs(), storedOrder);
-  const SmallVector<int64_t> &order = orders.front();
-  if (order.empty() || !llvm::all_equal(orders))
+  Order order;
+  for (Value input : concat.getInputs())
+    order = order.empty() ? storedOrder(planner, input) : order;
+  if (order.empty())
     return {};
   Type type = concat.getType().clone(applyPermutation(concat.getType().getShape(), order));
-  Value stored =
-      tensor::ConcatOp::create(planner.b, type, invertPermutationVector(order)[concat.getDim()],
-                               llvm::map_to_vector(concat.getInputs(), storedValue));
+  auto inputs = llvm::map_to_vector(concat.getInputs(),
+                                    [&](Value x) { return storedValue(planner, x, order); });
+  Value stored = tensor::ConcatOp::create(planner.b, type,
+                                          invertPermutationVector(order)[concat.getDim()], inputs);
   return inProgramOrder(planner, stored, order);
 }
 
@@ -80,7 +127,7 @@ static Value mapAsStored(const Planner &planner, linalg::GenericOp op) {
   for (auto read : op.getBody()->getOps<tensor::ExtractOp>())
     alike.push_back(read.getTensor());
   for (Value input : alike) {
-    SmallVector<int64_t> order = storedOrder(input);
+    Order order = storedOrder(planner, input);
     if (order.empty() || order.size() != op.getNumLoops())
       continue;
     Value empty = emptyInOrder(planner, op.getResult(0), order);

@@ -1,9 +1,8 @@
-#include "kiln/Conversion/TorchToLinalg/Window.h"
+#include "ConvolutionForms.h"
 
 namespace kiln::to_linalg {
 
-/// Convolves an input that is already padded, and sums in `dtype`.
-static Tensor convolve(Builder &b, const Tensor &input, const Tensor &filter, const Window &window,
+Tensor convolve(Builder &b, const Tensor &input, const Tensor &filter, const Window &window,
                        const Indices &outputs, int64_t groups, Type dtype) {
   Size batch = input.size(0), filters = filter.size(0), channels = filter.size(1);
   Indices shape = Indices{batch, filters} + outputs;
@@ -31,6 +30,15 @@ static Tensor convolve(Builder &b, const Tensor &input, const Tensor &filter, co
                  return total + element.to(dtype) * w[at.slice(1, 3) + inner].to(dtype);
                });
   return b.reshape(grouped, shape);
+}
+
+Tensor withBias(Builder &b, const Tensor &sums, const std::optional<Tensor> &bias, Type dtype) {
+  if (!bias)
+    return b.convert(sums, dtype);
+  return b.generate(sums.shape(), dtype, [&](const Indices &at) {
+    Scalar total = sums[at];
+    return total + (*bias)[{at[1]}].to(total.dtype());
+  });
 }
 
 /// The input of a transposed convolution, with zeros between its elements.
@@ -101,6 +109,7 @@ static Lowered anyConvolution(Builder &b, Tensor input, Tensor filter, std::opti
                   describe(filter.shape()), groups);
 
   input = b.widen(input);
+  Tensor given = filter;
   filter = b.widen(transposed ? mirrored(b, filter, groups) : filter);
   Window window{filter.shape().slice(2), stride, dilation};
   Tensor unspread = input;
@@ -125,6 +134,11 @@ static Lowered anyConvolution(Builder &b, Tensor input, Tensor filter, std::opti
     return b.convert(
         transposedPointwise(b, unspread, filter, window, before, after, stride, groups),
         b.resultDtype());
+  if (transposed && !inputZero)
+    if (Tensor result = transposedByPhases(b, unspread, b.widen(given), bias,
+                                           {window.size, stride, dilation}, padding, outputs, groups);
+        result.isPresent())
+      return result;
   Indices shape = Indices{input.size(0), filter.size(0)} + outputs;
   Tensor native =
       inputZero
@@ -132,16 +146,13 @@ static Lowered anyConvolution(Builder &b, Tensor input, Tensor filter, std::opti
           : b.nativeConvolution(input, filter, bias, window, before, shape, groups);
   if (native.isPresent())
     return b.convert(native, b.resultDtype());
-  Tensor result = convolve(b, b.pad(input, before, after, zero), filter, window, outputs, groups,
-                           inputZero ? b.resultDtype() : input.dtype());
-  if (inputZero)
-    return shifted(b, result, filter, *inputZero);
-  if (!bias)
-    return b.convert(result, b.resultDtype());
-  return b.generate(result.shape(), b.resultDtype(), [&](const Indices &at) {
-    Scalar total = result[at];
-    return total + (*bias)[{at[1]}].to(total.dtype());
-  });
+  input = b.pad(input, before, after, zero);
+  Tensor result = groups == 1 ? withTapsAsFilters(b, input, filter, window, outputs) : Tensor();
+  if (!result.isPresent())
+    result = convolve(b, input, filter, window, outputs, groups,
+                      inputZero ? b.resultDtype() : input.dtype());
+  return inputZero ? shifted(b, result, filter, *inputZero)
+                   : withBias(b, result, bias, b.resultDtype());
 }
 
 static Lowered convolution(Builder &b, Tensor input, Tensor filter, std::optional<Tensor> bias,

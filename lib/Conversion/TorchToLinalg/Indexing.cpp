@@ -257,6 +257,17 @@ static Lowered indexPut(Builder &b, Tensor input, OptionalTensors indices, Tenso
   return b.transpose(b.reshape(result, target.shape()), invertPermutationVector(order));
 }
 
+/// The number of dimensions of `tensor` before the last ones, along which it only repeats itself.
+static int64_t varyingRank(const Tensor &tensor) {
+  auto copy = Value(tensor).getDefiningOp<linalg::GenericOp>();
+  int64_t rank = tensor.rank();
+  if (isCopy(copy) && copy.getIndexingMapsArray().back().isIdentity())
+    while (rank > 0 && tensor.size(rank - 1).staticValue() > 0 &&
+           !copy.getIndexingMapsArray().front().isFunctionOfDim(rank - 1))
+      --rank;
+  return rank;
+}
+
 // result[i, j, index[i, j, k]] = source[i, j, k], for dim = 2.
 template <Update update>
 static Lowered scatter(Builder &b, Tensor input, Dim dim, Tensor index, Tensor source) {
@@ -269,21 +280,25 @@ static Lowered scatter(Builder &b, Tensor input, Dim dim, Tensor index, Tensor s
                           "scatter's index is larger than its operands"))
       return refuse("the index is larger than the input or the source in dimension {0}", other);
   }
-  CheckedIndex checked(b, index, input.size(dim), CheckedIndex::Negative::IsError);
-  Tensor rows = b.generate(index.shape(), index.dtype(),
-                           [&](const Indices &at) { return b.scalar(checked[at]); });
-
+  // Dimensions along which the index is only expanded make up rows that move as one.
+  int64_t end = std::max(varyingRank(index), dim + 1);
   Indices origin(input.rank(), 0), steps(input.rank(), 1);
+  Indices places = index.shape().slice(0, end) + steps.slice(end);
+  Tensor varying = end < input.rank() ? b.slice(index, origin, places, steps) : index;
+  CheckedIndex checked(b, varying, input.size(dim), CheckedIndex::Negative::IsError);
+  Tensor rows =
+      b.generate(places, index.dtype(), [&](const Indices &at) { return b.scalar(checked[at]); });
+
   Ints order = llvm::to_vector(llvm::seq(input.rank()));
-  std::swap(order[dim], order.back());
+  std::swap(order[dim], order[end - 1]);
   Indices touched = index.shape().with(dim, input.size(dim));
   Tensor target = b.transpose(b.slice(input, origin, touched, steps), order);
   Tensor updates =
       b.transpose(b.slice(b.convert(source, input.dtype()), origin, index.shape(), steps), order);
-  Size lines = product(index.shape().with(dim, 1));
-  Tensor result = b.scatter(b.reshape(target, {lines, input.size(dim), 1}),
+  Size lines = product(places.with(dim, 1)), width = product(index.shape().slice(end));
+  Tensor result = b.scatter(b.reshape(target, {lines, input.size(dim), width}),
                             b.reshape(b.transpose(rows, order), {lines, index.size(dim)}),
-                            b.reshape(updates, {lines, index.size(dim), 1}), update);
+                            b.reshape(updates, {lines, index.size(dim), width}), update);
   return b.insertSlice(b.transpose(b.reshape(result, target.shape()), order), input, origin, steps);
 }
 

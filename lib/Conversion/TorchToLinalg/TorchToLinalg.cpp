@@ -13,7 +13,7 @@ static const to_linalg::LinalgRules &linalgRules() {
     LinalgRules rules;
     for (auto add : {addElementwiseRules, addNumberRules, addCreationRules, addLayoutRules,
                      addIndexingRules, addReductionRules, addSortingRules, addMatmulRules,
-                     addConvolutionRules, addPoolingRules, addControlFlowRules})
+                     addConvolutionRules, addPoolingRules, addRecurrenceRules, addControlFlowRules})
       add(rules);
     return rules;
   }();

@@ -13,7 +13,7 @@ namespace kiln {
 
 void KilnDialect::initialize() {
   addAttributes<Target>();
-  addOperations<AttentionOp, PutOp, GroupOp, YieldOp, RowMajorOp>();
+  addOperations<AttentionOp, RecurrenceOp, PutOp, GroupOp, YieldOp, RowMajorOp>();
 }
 
 void YieldOp::build(OpBuilder &, OperationState &) {}
@@ -36,6 +36,25 @@ LogicalResult AttentionOp::verify() {
     return emitOpError("needs static numbers of heads, of which the keys' divides the queries'");
   if (!getBounds().empty() && getBounds().size() != 2)
     return emitOpError("takes two bounds or none");
+  return success();
+}
+
+LogicalResult RecurrenceOp::verifyRegions() {
+  if (!getWeight().getType().hasStaticShape() || units() < 1 || units() > kMostUnits)
+    return emitOpError("needs a static number of units, at most ") << kMostUnits;
+  int64_t directions = getWeight().getType().getDimSize(0), width = gates() * units();
+  auto fits = [](Value tensor, ArrayRef<int64_t> last) {
+    return cast<ShapedType>(tensor.getType()).getShape().take_back(last.size()) == last;
+  };
+  if (directions < 1 || directions > 2 || gates() < 1 || gates() > 4 || states() < 1 ||
+      states() > 2 || !fits(getWeight(), {width, units()}) ||
+      !fits(getInputs(), {directions, width}) || !fits(getBias(), {directions, width}) ||
+      !fits(getInit(), {directions, units()}) || !fits(getInitial(), units()) ||
+      getInitial().getType().getDimSize(1) != directions)
+    return emitOpError("has operands whose directions, gates and units do not fit together");
+  if (getBody()->getNumArguments() != 2 * gates() + states() ||
+      getBody()->getTerminator()->getNumOperands() != states())
+    return emitOpError("needs a cell that takes the gates and the states, and yields the states");
   return success();
 }
 

@@ -1,4 +1,5 @@
 // Softmax and the normalisation layers, in terms of reductions and elementwise ops.
+#include "kiln/Analysis/Ops.h"
 #include "kiln/Transforms/Torch/TorchBuilder.h"
 
 namespace kiln::decompose {
@@ -66,11 +67,43 @@ static Lowered layerNorm(Builder &b, Tensor input, Sizes normalized, OptionalTen
   return {result.to(input.dtype()), statistic(b, 1, x.mean), statistic(b, 2, x.inverseDeviation)};
 }
 
+/// A CPU keeps an image with its channels last, where a group's elements are no row. So this sums
+/// each channel first.
+static Lowered groupNormByChannel(Builder &b, Tensor input, OptionalTensor weight,
+                                  OptionalTensor bias, const Sizes &grouped, double eps) {
+  // The sums of lines give each thread some work.
+  constexpr int64_t kMostPixelsAtOnce = 1024;
+  Ints plane = llvm::to_vector(llvm::seq<int64_t>(2, input.rank()));
+  bool isSmall = torch::constantInt(input.count(plane)).value_or(INT64_MAX) <= kMostPixelsAtOnce;
+  Value count = b.product({grouped[2], input.count(plane)});
+  auto meanOf = [&](Tensor terms) {
+    if (!isSmall && plane.size() > 1)
+      terms = terms.sum({plane.back()});
+    return terms.sum(plane).view(grouped).sum({2}) / count;
+  };
+  Sizes channels(input.rank(), b.value(1));
+  llvm::copy(ArrayRef(input.sizes()).take_front(2), channels.begin());
+  auto byChannel = [&](Tensor values) { return values.expand(grouped).view(channels); };
+
+  Tensor x = input.widened(), mean = meanOf(x), centered = x - byChannel(mean);
+  Tensor inverseDeviation = (meanOf(centered * centered) + eps).map("aten.rsqrt");
+  Tensor scale = byChannel(inverseDeviation);
+  scale = weight ? scale * weight->widened().along(1, input.rank()) : scale;
+  // Unlike `centered`, this has one reader, and so never reaches memory.
+  Tensor result = (x + byChannel(mean.map("aten.neg"))) * scale;
+  result = bias ? result + bias->widened().along(1, input.rank()) : result;
+  return {result.to(input.dtype()), statistic(b, 1, mean.squeeze({2})),
+          statistic(b, 2, inverseDeviation.squeeze({2}))};
+}
+
 static Lowered groupNorm(Builder &b, Tensor input, OptionalTensor weight, OptionalTensor bias,
                          Value batch, Value channels, Value area, int64_t groups, double eps) {
   if (input.rank() < 2 || groups <= 0)
     return refuse("it needs an input with channels, and at least one group");
   Value perGroup = b.integer("aten.floordiv.int", channels, groups);
+  if (Target::isAttached(b.replaced()) && Target::of(b.replaced()).isCpu() && input.rank() > 2 &&
+      input.shape()[1] >= kFewestChannelsLast && !llvm::is_contained(input.shape(), 0))
+    return groupNormByChannel(b, input, weight, bias, {batch, b.value(groups), perGroup}, eps);
   Standardized x(input.view({batch, b.value(groups), b.product({perGroup, area})}), {2}, eps);
   Tensor result = x.values.view(input.sizes());
   result = weight ? result * weight->widened().along(1, input.rank()) : result;

@@ -210,6 +210,7 @@ class CompilingExecutable(Executable):
             freezes=not options.trains,
             carried=list(self._shared | dict.fromkeys(slot for x in others for slot in x.effects.structures)),
             changing=storages_in([x.interface.state for x in others]),
+            has_recurrence_kernel=options.tosa is None and options.toolchain.target.backend == "cpu",
             as_given=as_given,
             strided=strided,
             varying=self._growth.axes if arguments.classes and not strided else None,

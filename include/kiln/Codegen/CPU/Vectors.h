@@ -25,6 +25,8 @@ public:
   Value mask(const Size &count);
   /// `step` is 1, or 0 for one element in all lanes. A null mask selects all.
   Value load(Value memref, const Size &position, const Size &step = 1, Value mask = {});
+  /// The same for any step.
+  Value gather(Value memref, const Size &position, const Size &step, Value mask = {});
   void store(Value vector, Value memref, const Size &position, Value mask = {});
   /// Joins all lanes, whose number is a power of two. The result is in each.
   Value acrossLanes(Value vector, function_ref<Value(Value, Value)> combine);

@@ -14,6 +14,9 @@ Values emitOnCpu(const KernelContext &context, AttentionGroup group);
 Values emitOnCpu(const KernelContext &context, const DepthFirstGroup &group);
 Values emitOnCpu(const KernelContext &context, ProjectionsGroup group);
 Values emitOnCpu(const KernelContext &context, AttentionOp op);
+Values emitOnCpu(const KernelContext &context, RecurrenceOp op);
+/// Erases `concat`. Gives the groups whose kernels it has built too, which are left without a use.
+SmallVector<Operation *> replaceOnCpu(const KernelContext &context, tensor::ConcatOp concat);
 
 Values emitOnGpu(const KernelContext &context, ContractionGroup group);
 Values emitOnGpu(const KernelContext &context, const RowReductionGroup &group);

@@ -27,6 +27,26 @@ private:
 Value halfOf(ImplicitLocOpBuilder &b, Value whole, int64_t shift);
 Value readView(iree::KernelBody &b, const View &view, ArrayRef<Size> indices);
 
+/// Moves what does not change out of a loop that runs at least once. LLVM cannot tell that its stores
+/// leave its inputs alone.
+void hoistInvariants(scf::ForOp loop);
+
+/// The positions of a shape as a CPU's work items: several whole rows, or a part of one.
+class Sweep {
+public:
+  /// `cost` is the steps that one position takes.
+  explicit Sweep(const Shape &shape, const Size &cost = 1);
+
+  Size items() const { return groups * parts; }
+  /// Builds the loops of one item, and stays inside them.
+  void run(iree::KernelBody &b, const Size &item, function_ref<void(const Shape &at)> emit) const;
+
+private:
+  size_t rank;
+  Shape leading;
+  Size rows, width, rowsEach, columnsEach, groups, parts;
+};
+
 /// Builds a kernel that runs `emit` at each position of `shape`: in a thread of its own on a GPU,
 /// and in loops for LLVM to vectorise on a CPU. `cost` is the steps that one position takes.
 Value dispatchEach(const KernelContext &context, StringRef name, const Shape &shape,

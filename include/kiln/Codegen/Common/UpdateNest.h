@@ -32,6 +32,8 @@ struct UpdateNest {
                 function_ref<Value(const Size &, Type)> old);
 };
 
+Value emitUpdatesOnCpu(const KernelContext &context, UpdateNest &nest, const ScalarCode &code,
+                       const iree::Buffer &target);
 /// With a GPU's thread for each step. Null if the steps are few, or must follow each other.
 Value emitScatter(const KernelContext &context, UpdateNest &nest, const ScalarCode &code,
                   const iree::Buffer &target);

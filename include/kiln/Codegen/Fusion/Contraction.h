@@ -39,6 +39,8 @@ struct ContractionGroup {
   SmallVector<iree::Buffer> buffers() const;
   Loops parallelLoops() const;
   Size iterations(const Loops &loops) const;
+  /// Makes it write its result into a part of `buffer`, from `offsets` on.
+  void storeInto(iree::Buffer buffer, const Shape &offsets);
 
   /// In the program's order.
   SmallVector<Operation *> ops;

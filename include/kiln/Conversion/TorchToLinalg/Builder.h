@@ -168,6 +168,7 @@ void addSortingRules(LinalgRules &rules);
 void addMatmulRules(LinalgRules &rules);
 void addConvolutionRules(LinalgRules &rules);
 void addPoolingRules(LinalgRules &rules);
+void addRecurrenceRules(LinalgRules &rules);
 void addControlFlowRules(LinalgRules &rules);
 /// These are only for ops that stay whole. The others are decomposed.
 const LinalgRules &attentionRules();

@@ -41,8 +41,9 @@ def Kiln_GroupOp
   }];
 }
 
-def Kiln_YieldOp : Op<Kiln_Dialect, "yield", [Pure, Terminator, HasParent<"GroupOp">]> {
-  let arguments = (ins Variadic<AnyRankedTensor>:$values);
+def Kiln_YieldOp : Op<Kiln_Dialect, "yield",
+    [Pure, Terminator, ParentOneOf<["GroupOp", "RecurrenceOp"]>]> {
+  let arguments = (ins Variadic<AnyType>:$values);
   let builders = [OpBuilder<(ins), [{}]>];
   let assemblyFormat = "$values attr-dict `:` type($values)";
 }
@@ -79,6 +80,37 @@ def Kiln_AttentionOp : Op<Kiln_Dialect, "attention",
     /// The most features of a head, so that a block of them fits a thread's scratch memory.
     static constexpr int64_t kMostFeatures = 512;
     mlir::MutableOperandRange getDpsInitsMutable() { return getInitMutable(); }
+  }];
+}
+
+def Kiln_RecurrenceOp : Op<Kiln_Dialect, "recurrence",
+    [Pure, DestinationStyleOpInterface, SingleBlock, AllTypesMatch<["init", "outputs"]>,
+     AllTypesMatch<["initial", "last"]>]> {
+  let summary = "The steps of a recurrent layer, in one direction or in both";
+  let description = [{
+    `inputs` are [step, batch, direction, gate * unit], with their weights applied. The `weight` of the
+    hidden state is [direction, gate * unit, unit], and its `bias` [direction, gate * unit].
+    `initial` and `last` are [state, direction, batch, unit], where the first state is the hidden one.
+    `outputs` are that of each step: [step, batch, direction, unit]. The second direction runs backwards.
+    The cell takes one unit's gates of the input, those of the hidden state, and its states. It yields
+    the next states. `init` only gives the sizes of the outputs.
+  }];
+  let arguments = (ins 4DTensorOf<[F32]>:$inputs, 3DTensorOf<[F32]>:$weight, 2DTensorOf<[F32]>:$bias,
+                       4DTensorOf<[F32]>:$init, 4DTensorOf<[F32]>:$initial);
+  let results = (outs 4DTensorOf<[F32]>:$outputs, 4DTensorOf<[F32]>:$last);
+  let regions = (region SizedRegion<1>:$cell);
+  let assemblyFormat = [{
+    $inputs `,` $weight `,` $bias `into` $init `,` $initial $cell attr-dict `:`
+    functional-type(operands, results)
+  }];
+  let hasRegionVerifier = 1;
+  let extraClassDeclaration = [{
+    /// So that the gates of one sequence fit a thread's scratch memory.
+    static constexpr int64_t kMostUnits = 8192;
+    int64_t units() { return getWeight().getType().getDimSize(2); }
+    int64_t gates() { return getWeight().getType().getDimSize(1) / units(); }
+    int64_t states() { return getInitial().getType().getDimSize(0); }
+    mlir::MutableOperandRange getDpsInitsMutable() { return {*this, 3, 2}; }
   }];
 }
 

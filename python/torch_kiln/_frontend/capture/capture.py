@@ -19,6 +19,7 @@ from ...errors import CaptureError, KilnError
 from ..decompositions import Table, decomposition_table
 from ..decompositions.complex.table import with_complex
 from ..decompositions.indexing.strides import READING_STRIDES
+from ..decompositions.layers.recurrent import recurrence_kernel
 from ..decompositions.tracing.broadcasting import stretching
 from . import failures, kept_ops, origins
 from .arguments import Arguments
@@ -63,6 +64,7 @@ class Request:
     carried: Sequence[Slot] = ()
     changing: Collection[int] = ()
     """The slots and the storages that are state because other calls change them."""
+    has_recurrence_kernel: bool = False
 
 
 @dataclass(frozen=True)
@@ -336,7 +338,7 @@ def _tracing() -> Iterator[None]:
 
 def _attempt(model: Model, arguments: Arguments, dynamic_shapes: Any, request: Request) -> Captured:
     announce("tracing")
-    with _tracing():
+    with _tracing(), recurrence_kernel(request.has_recurrence_kernel):
         if dynamic_shapes is not None or request.varying:
             forget_control_flow()
         inputs = functools.partial(FakeInputs, arguments, dynamic_shapes, varying=request.varying)

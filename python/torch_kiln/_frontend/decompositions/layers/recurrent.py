@@ -1,7 +1,9 @@
-"""RNN, GRU and LSTM. A sequence of dynamic length becomes a loop, and one of fixed length is unrolled."""
+"""RNN, GRU and LSTM. On a CPU a layer's steps stay one op. Elsewhere they are unrolled, or become a loop."""
 
+import contextlib
+import contextvars
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -9,7 +11,7 @@ from torch.nn.functional import linear
 
 from ..composites import expands
 from ..loops import repeat
-from ..registry import aten, decomposes
+from ..registry import aten, decomposes, native
 
 Tensors = Sequence[torch.Tensor]
 Cell = Callable[[torch.Tensor, torch.Tensor, Tensors], Tensors]
@@ -26,6 +28,61 @@ def _gru(inner: torch.Tensor, hidden: torch.Tensor, state: Tensors) -> Tensors:
     reset, keep, _ = (inner + hidden).sigmoid().chunk(3, 1)
     candidate = (inner.chunk(3, 1)[2] + reset * hidden.chunk(3, 1)[2]).tanh()
     return [(state[0] - candidate) * keep + candidate]
+
+
+_CELLS: dict[str, Cell] = {
+    "lstm": _lstm,
+    "gru": _gru,
+    "tanh": lambda inner, hidden, _: [(inner + hidden).tanh()],
+    "relu": lambda inner, hidden, _: [(inner + hidden).relu()],
+}
+# Kiln.td describes the operands, and has this limit.
+_MOST_UNITS = 8192
+_recurrence = native(
+    "recurrence(Tensor inputs, Tensor weight, Tensor bias, Tensor initial, str cell) -> (Tensor, Tensor)",
+    lambda inputs, weight, _, initial, __: (
+        inputs.new_empty(*inputs.shape[:3], weight.size(2)),
+        initial.new_empty(initial.shape),
+    ),
+)
+_HAS_KERNEL = contextvars.ContextVar("has_kernel", default=False)
+
+
+@contextlib.contextmanager
+def recurrence_kernel(is_there: bool) -> Iterator[None]:
+    """Tells the traces within whether their target has a kernel for kiln.recurrence."""
+    token = _HAS_KERNEL.set(is_there)
+    try:
+        yield
+    finally:
+        _HAS_KERNEL.reset(token)
+
+
+def _suits_kernel(x: torch.Tensor, state: Tensors, weights: Tensors) -> bool:
+    """It has no gradient, and no projection of the hidden state."""
+    tensors, units = [x, *state, *weights], weights[1].size(1)
+    return (
+        _HAS_KERNEL.get()
+        and not torch.is_autocast_enabled("cpu")
+        and not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors))
+        and all(tensor.dtype == torch.float32 for tensor in tensors)
+        and all(isinstance(size, int) for weight in weights for size in weight.shape)
+        and not any(isinstance(size, int) and size == 0 for size in x.shape)
+        and all(s.size(-1) == units for s in state)
+        and units <= _MOST_UNITS
+    )
+
+
+def _whole_layer(
+    cell: str, x: torch.Tensor, state: Tensors, weights: Tensors, has_biases: bool, directions: int
+) -> Tensors:
+    """One matmul applies the input's weights for all steps and directions."""
+    each = len(weights) // directions
+    input_weight, hidden_weight, *biases = (torch.stack(weights[n::each]) for n in range(each))
+    input_bias, hidden_bias = biases if has_biases else [x.new_zeros(hidden_weight.shape[:2])] * 2
+    inputs = linear(x, input_weight.flatten(0, 1), input_bias.flatten()).unflatten(2, input_bias.shape)
+    outputs, last = _recurrence(inputs, hidden_weight, hidden_bias, torch.stack(list(state)), cell)
+    return outputs.flatten(2), *last.unbind()
 
 
 def _scan(cell: Cell, x: torch.Tensor, state: Tensors, weights: Tensors, has_biases: bool) -> Tensors:
@@ -57,14 +114,16 @@ def _scan(cell: Cell, x: torch.Tensor, state: Tensors, weights: Tensors, has_bia
 
 
 def _layer(
-    cell: Cell, x: torch.Tensor, state: Tensors, weights: Tensors, has_biases: bool, directions: int
+    cell: str, x: torch.Tensor, state: Tensors, weights: Tensors, has_biases: bool, directions: int
 ) -> Tensors:
     """The outputs of a layer's directions side by side, and then their last states."""
+    if _suits_kernel(x, state, weights):
+        return _whole_layer(cell, x, state, weights, has_biases, directions)
     each, halves, last_states = len(weights) // directions, [], []
     for backwards in range(directions):
         own = weights[backwards * each : (backwards + 1) * each]
         outputs, *last = _scan(
-            cell, x.flip(0) if backwards else x, [s[backwards] for s in state], own, has_biases
+            _CELLS[cell], x.flip(0) if backwards else x, [s[backwards] for s in state], own, has_biases
         )
         halves.append(outputs.flip(0) if backwards else outputs)
         last_states.append(last)
@@ -72,7 +131,7 @@ def _layer(
 
 
 def _network(
-    cell: Cell,
+    cell: str,
     x: torch.Tensor,
     initial: Any,
     weights: Tensors,
@@ -95,24 +154,18 @@ def _network(
     return x.transpose(0, 1) if batch_first else x, *map(torch.cat, zip(*last_states, strict=True))
 
 
-_CELLS: dict[Any, Cell] = {
-    aten.lstm.input: _lstm,
-    aten.gru.input: _gru,
-    aten.rnn_tanh.input: lambda inner, hidden, _: [(inner + hidden).tanh()],
-    aten.rnn_relu.input: lambda inner, hidden, _: [(inner + hidden).relu()],
-}
+_OPS = {"lstm": aten.lstm, "gru": aten.gru, "tanh": aten.rnn_tanh, "relu": aten.rnn_relu}
 # PyTorch's own expansions leave out the dropout between layers, and make an LSTM one op of oneDNN's.
-for _op, _cell in _CELLS.items():
-    expands(_op, functools.partial(_network, _cell))
+for _cell, _op in _OPS.items():
+    expands(_op.input, functools.partial(_network, _cell))
 
 
 @decomposes(aten.mkldnn_rnn_layer.default)
 def _onednn_lstm(x: torch.Tensor, *rest: Any) -> Any:
     """One direction of one layer, as PyTorch traces an LSTM. Its last result is oneDNN's own workspace."""
     weights, initial, backwards, has_biases = rest[:4], rest[4:6], rest[6], rest[11]
-    state = [s.reshape(x.size(1), -1) for s in initial]
-    outputs, *last = _scan(
-        _lstm, x.flip(0) if backwards else x, state, weights[: 2 + 2 * has_biases], has_biases
-    )
+    state = [s.reshape(1, x.size(1), -1) for s in initial]
+    own = weights[: 2 + 2 * has_biases]
+    outputs, *last = _layer("lstm", x.flip(0) if backwards else x, state, own, has_biases, 1)
     last = [new.reshape(old.shape) for new, old in zip(last, initial, strict=True)]
     return outputs.flip(0) if backwards else outputs, *last, x.new_empty(0, dtype=torch.uint8)
