@@ -129,6 +129,30 @@ def test_a_cached_helper_keeps_no_traced_tensor():
         assert_matches(fast(x), x * table(3))
 
 
+@pytest.mark.parametrize("kind", ["hook", "object", "array"])
+def test_a_model_that_sets_itself_up_still_runs_in_eager(kind):
+    class Lazy(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.inner, self.is_ready, self.helper = nn.Identity(), False, None
+
+        def forward(self, x):
+            if not self.is_ready:
+                self.is_ready = True
+                if kind == "hook":
+                    self.inner.register_forward_hook(lambda module, args, y: y * 3)
+                else:
+                    self.helper = complex(3).__mul__ if kind == "object" else np.full(1, 3.0)
+            if kind == "hook":
+                return self.inner(x)
+            return x * (self.helper(1).real if kind == "object" else float(self.helper[0]))
+
+    model, x = Lazy(), torch.randn(3)
+    fast = quickly(model)
+    for call in (fast, fast, model, fast, model):
+        assert_matches(call(x), x * 3)
+
+
 def test_what_one_call_sets_another_reads(tmp_path):
     class Decoder(nn.Module):
         position, context = 0, None

@@ -15,6 +15,8 @@ constexpr int64_t kFewestChannels = 32, kFewestTiles = 36;
 constexpr int64_t kFewestTilesAtRunTime = 256;
 /// Tiles of side 4 make the filters four times as large.
 constexpr int64_t kMostWeightsForSide4 = 1 << 19;
+/// A block reads all filters, which takes too long for few tiles. Many leave threads idle.
+constexpr int64_t kFewestTilesPerBlock = 12, kMostTilesPerBlock = 48;
 
 /// Integer tiles have side 2. Their filters are doubled along each side to stay whole, and so the
 /// sums, which must still fit int32, are four times too large.
@@ -66,6 +68,7 @@ namespace {
 
 /// Toom-Cook's matrices, which evaluate at the points and at infinity.
 struct Transforms {
+  Transforms() = default;
   Transforms(int64_t side, double factor) : output(side, SmallVector<double>(side + 2, 0)) {
     // These lose less precision than 1 and 2.
     SmallVector<double> points{0, 1, -1};
@@ -134,7 +137,7 @@ public:
   }
 
   Value emit() {
-    Transforms matrices(side, isInteger ? 2 : 1);
+    matrices = Transforms(side, isInteger ? 2 : 1);
     for (int64_t loop : batch)
       grid.push_back(group.extents[loop]);
     for (int64_t loop : plane)
@@ -144,16 +147,37 @@ public:
     bool isNarrow = isInteger || group.dequantisesWeights();
     if (!isNarrow)
       transformFilter(matrices.filter, weights);
-    TiledGroup matmul = multiplication(transformInput(matrices.input), weights);
-    TiledGroup direct(group, target);
+    block = isNarrow ? 0 : tilesPerBlock();
+    iree::Buffer patches = pointBuffer(channels, image.buffer.type.getElementType());
+    iree::Buffer products = pointBuffer(filters, group.initial.getType());
+    if (!block)
+      patches.value = eachTile("winograd_input", image.buffer, patches, channel,
+                               [&](VectorCode &code, const Shape &corner, const Size &position) {
+                                 transformInput(code, corner, {code.b.memory({}), position,
+                                                 {code.b.import(pointStride(channels))}});
+                               });
+    TiledGroup matmul = multiplication(patches, weights, products), direct(group, target);
     direct.s.vectors = isNarrow ? matmul.s.vectors : 1;
     direct.s.panels = ceilDiv(direct.s.columns, direct.s.nr());
     direct.pack(context);
+    SmallVector<iree::Buffer> inputs;
+    for (const View &view : llvm::drop_begin(group.inputs, 2 + group.scales.size()))
+      inputs.push_back(view.buffer);
+    // Integers are exact.
+    if (!isInteger)
+      llvm::append_range(inputs, direct.buffers());
+    if (block)
+      return emitBlocks(matmul, direct, inputs);
+
     if (isNarrow)
       matmul.packed[*group.rhs] = transformNarrowFilter(matrices.filter, matmul, direct);
-    iree::Buffer products = matmul.group.output.buffer;
     products.value = emitTiles(context, matmul);
-    return transformBack(matrices.output, products, direct);
+    inputs.push_back(products);
+    return eachTile("winograd_output", inputs, group.output.buffer, group.vectorLoop,
+                    [&](VectorCode &code, const Shape &corner, const Size &position) {
+                      transformBack(code, corner, {code.b.memory(products.value), position,
+                                     {code.b.import(pointStride(filters))}}, direct);
+                    });
   }
 
 private:
@@ -234,8 +258,16 @@ private:
         dispatchEach(context, "winograd_filter", {channels, filters}, filter.buffer, result, emit);
   }
 
-  /// Runs `emit` for each vector of `width` channels in each tile. `corner` has an index for each
-  /// loop of the group, and `position` counts in a [tile, channel] matrix.
+  /// The index in each loop of the group at which the tile at `place` of the grid starts.
+  Shape cornerOf(const Shape &place) const {
+    Shape corner(group.extents.size(), 0);
+    for (auto [loop, index] : llvm::zip(llvm::concat<const int64_t>(batch, plane), place))
+      corner[loop] = llvm::is_contained(plane, loop) ? index * side : index;
+    return corner;
+  }
+
+  /// Runs `emit` for each vector of `loop` in each tile, with its corner, and its position in a
+  /// [tile, channel] matrix.
   Value eachTile(StringRef name, ArrayRef<iree::Buffer> inputs, const iree::Buffer &result,
                  int64_t loop, function_ref<void(VectorCode &, const Shape &, const Size &)> emit) {
     int64_t width = group.extents[loop].staticValue();
@@ -243,13 +275,11 @@ private:
     Size items = product(ArrayRef(grid).drop_back());
     return context.dispatch(name, items, inputs, result, [&](iree::KernelBody &b) {
       VectorCode code(b, lanes);
-      Shape counts = b.import(grid), corner(group.extents.size(), 0);
-      Shape at = b.unflatten(b.item, ArrayRef(counts).drop_back());
-      for (auto [each, index] : llvm::zip(batch, at))
-        corner[each] = index;
-      corner[plane[0]] = at.back() * side;
+      Shape counts = b.import(grid), at = b.unflatten(b.item, ArrayRef(counts).drop_back());
+      at.emplace_back();
       code.nested({counts.back(), width / lanes}, {}, [&](const Shape &inner, const Values &) {
-        corner[plane[1]] = inner[0] * side;
+        at.back() = inner[0];
+        Shape corner = cornerOf(at);
         corner[loop] = inner[1] * lanes;
         emit(code, corner, (b.item * counts.back() + inner[0]) * width + corner[loop]);
         return Values();
@@ -257,92 +287,134 @@ private:
     })[0];
   }
 
-  iree::Buffer transformInput(const Matrix &matrix) {
-    iree::Buffer result = buffer({points, tiles, channels}, image);
-    auto emit = [&](VectorCode &code, const Shape &corner, Size position) {
-      iree::KernelBody &b = code.b;
-      Memory source = code.import(image);
-      Values patch;
-      for (int64_t point : llvm::seq(points)) {
-        // What lies beyond the image feeds only outputs that are dropped.
-        Shape at = corner;
-        for (auto [loop, step] :
-             llvm::zip(plane, std::array{point / (side + 2), point % (side + 2)}))
-          at[loop] = isWholeTiles(loop) ? at[loop] + step
-                                        : min(at[loop] + step, b.import(group.extents[loop]) + 1);
-        patch.push_back(code.load(source.memref, positionOf(source.offset, source.strides, at)));
-      }
-      for (Value x : transformed(b, matrix, patch))
-        code.store(x, b.memory({}), std::exchange(position, position + b.import(tiles) * channels));
+  /// The distance between the matrices of two points. At a power of two, the elements of one tile
+  /// would all compete for one set of the cache.
+  Size pointStride(int64_t width) const {
+    return (block ? block * std::max(channels, filters) : tiles * width) + 2 * kCacheLineFloats;
+  }
+
+  iree::Buffer pointBuffer(int64_t width, Type element) const {
+    Shape shape{points, pointStride(width)};
+    return {{}, block ? nullptr : RankedTensorType::get(staticShape(shape), element), shape};
+  }
+
+  /// So many tiles go through all three steps in scratch memory. With 0, each step is a kernel.
+  int64_t tilesPerBlock() const {
+    int64_t most = (kMostScratchFloats / (points + 1) - 2 * kCacheLineFloats) / std::max(channels, filters);
+    most = std::min(most, kMostTilesPerBlock);
+    int64_t threads = target.getThreads(), count = tiles.staticValue();
+    if (count < kFewestTilesPerBlock * threads || most < kFewestTilesPerBlock || !group.rhsIsWeight)
+      return 0;
+    int64_t each = llvm::divideCeilSigned(count, llvm::divideCeilSigned(count, most * threads) * threads);
+    return each < kFewestTilesPerBlock ? 0 : each;
+  }
+
+  /// Each point's products take the place of the point before it.
+  Value emitBlocks(TiledGroup &matmul, const TiledGroup &direct, SmallVector<iree::Buffer> inputs) {
+    matmul.pack(context);
+    llvm::append_range(inputs, matmul.buffers());
+    auto emit = [&](iree::KernelBody &b) {
+      VectorCode code(b, target.lanes());
+      Size stride = pointStride(0), first = b.item * block, count = min(tiles - first, block);
+      Value memory = b.scratch((points + 1) * stride.staticValue(), b.getF32Type());
+      auto eachVector = [&](int64_t loop, function_ref<void(const Shape &, const Size &)> body) {
+        Size width = group.extents[loop];
+        code.nested({count, width / code.lanes}, {}, [&](const Shape &at, const Values &) {
+          Shape corner = cornerOf(b.unflatten(first + at[0], grid));
+          corner[loop] = at[1] * code.lanes;
+          body(corner, at[0] * width + corner[loop]);
+          return Values();
+        });
+      };
+      eachVector(channel, [&](const Shape &corner, const Size &position) {
+        transformInput(code, corner, {memory, position + stride, {stride}});
+      });
+      code.repeat(0, points, [&](const Size &point) {
+        TileCode multiplying(b, matmul, point);
+        Memory &patches = multiplying.inputs[group.lhs()];
+        patches.memref = multiplying.output.memref = memory;
+        patches.offset = patches.offset + stride;
+        multiplying.run({0, matmul.s.panels}, {0, block});
+      });
+      eachVector(group.vectorLoop, [&](const Shape &corner, const Size &position) {
+        transformBack(code, corner, {memory, position, {stride}}, direct);
+      });
     };
-    result.value = eachTile("winograd_input", image.buffer, result, channel, emit);
+    Value result = context.dispatch("winograd_" + spelled({points, tiles, filters, channels}),
+                                    ceilDiv(tiles, block), inputs, group.output.buffer, emit)[0];
+    noteOperations(result, tiles * (2 * points * filters * channels));
     return result;
   }
 
-  TiledGroup multiplication(const iree::Buffer &patches, const iree::Buffer &weights) {
+  /// `patch` has the stride between points.
+  void transformInput(VectorCode &code, const Shape &corner, Memory patch) const {
+    iree::KernelBody &b = code.b;
+    Memory source = code.import(image);
+    Values pixels;
+    for (int64_t point : llvm::seq(points)) {
+      // What lies beyond the image feeds only outputs that are dropped.
+      Shape at = corner;
+      for (auto [loop, step] : llvm::zip(plane, std::array{point / (side + 2), point % (side + 2)}))
+        at[loop] = isWholeTiles(loop) ? at[loop] + step
+                                      : min(at[loop] + step, b.import(group.extents[loop]) + 1);
+      pixels.push_back(code.load(source.memref, positionOf(source.offset, source.strides, at)));
+    }
+    for (Value x : transformed(b, matrices.input, pixels))
+      code.store(x, patch.memref, std::exchange(patch.offset, patch.offset + patch.strides[0]));
+  }
+
+  TiledGroup multiplication(const iree::Buffer &patches, const iree::Buffer &weights,
+                            const iree::Buffer &products) {
     ContractionGroup matmul = group;
-    matmul.extents = {points, tiles, filters, channels};
+    matmul.extents = {points, block ? block : tiles, filters, channels};
     matmul.reductionLoops = {3};
     matmul.vectorLoop = 2;
     matmul.resultDims = {{0}, {1}, {2}};
     matmul.epilogue.clear();
     matmul.scales.clear();
     matmul.isDequantised = !isInteger;
-    matmul.inputs.assign(2, {patches, 0, {tiles * channels, channels, 0, 1}});
+    matmul.inputs.assign(2, {patches, 0, {pointStride(channels), channels, 0, 1}});
     matmul.inputs[*group.rhs] = {weights, 0, {channels * filters, 0, 1, filters}};
-    Shape shape{points, tiles, filters};
-    iree::Buffer result{
-        {}, RankedTensorType::get(staticShape(shape), group.initial.getType()), shape};
-    matmul.output = {result, 0, {tiles * filters, filters, 1, 0}};
-    return {matmul, target};
+    matmul.output = {products, 0, {pointStride(filters), filters, 1, 0}};
+    return {matmul, target, block};
   }
 
-  Value transformBack(const Matrix &matrix, const iree::Buffer &products,
-                      const TiledGroup &direct) {
-    SmallVector<iree::Buffer> inputs{products};
-    for (const View &view : llvm::drop_begin(group.inputs, 2 + group.scales.size()))
-      inputs.push_back(view.buffer);
-    // Integers are exact.
-    if (!isInteger)
-      llvm::append_range(inputs, direct.buffers());
-    auto emit = [&](VectorCode &code, const Shape &corner, const Size &position) {
-      iree::KernelBody &b = code.b;
-      Values sums;
-      for (int64_t point : llvm::seq(points))
-        sums.push_back(
-            code.load(b.memory(products.value), position + b.import(tiles) * (point * filters)));
-      Value tile = b.scratch(side * side * target.lanes(), group.initial.getType());
-      Values outputs = transformed(b, matrix, sums);
-      for (int64_t slot = 0; Value x : outputs)
-        code.store(x, tile, slot++ * target.lanes());
+  void transformBack(VectorCode &code, const Shape &corner, const Memory &products,
+                     const TiledGroup &direct) const {
+    iree::KernelBody &b = code.b;
+    Values sums;
+    for (int64_t point : llvm::seq(points))
+      sums.push_back(code.load(products.memref, products.offset + products.strides[0] * point));
+    Value tile = b.scratch(side * side * target.lanes(), group.initial.getType());
+    Values outputs = transformed(b, matrices.output, sums);
+    for (int64_t slot = 0; Value x : outputs)
+      code.store(x, tile, slot++ * target.lanes());
 
-      Shape counts;
-      for (int64_t loop : plane)
-        counts.push_back(
-            isWholeTiles(loop) ? side : min(b.import(group.extents[loop]) - corner[loop], side));
-      if (WinogradTile place{side, corner, counts}; !isInteger)
-        code.branch(
-            isAccurate(code, place, sums, outputs), [] {},
-            [&] { sumDirectly(code, place, group, *this, direct, tile); });
-      code.nested(counts, {}, [&](const Shape &inner, const Values &) {
-        Shape at = corner;
-        for (auto [loop, step] : llvm::zip(plane, inner))
-          at[loop] = at[loop] + step;
-        Value value = code.load(tile, (inner[0] * side + inner[1]) * target.lanes());
-        if (isInteger)
-          value = arith::ShRSIOp::create(b, value, code.splat(b.getI32IntegerAttr(2)));
-        for (const Stage &stage : group.epilogue)
-          value = code.evaluate(stage, value, [&](int64_t input) {
-            Memory memory = code.import(group.inputs[input]);
-            return code.load(memory.memref, positionOf(memory.offset, memory.strides, at),
-                             memory.strides[group.vectorLoop]);
-          });
-        Memory written = code.import(group.output);
-        code.store(value, written.memref, positionOf(written.offset, written.strides, at));
-        return Values();
-      });
-    };
-    return eachTile("winograd_output", inputs, group.output.buffer, group.vectorLoop, emit);
+    Shape counts;
+    for (int64_t loop : plane)
+      counts.push_back(
+          isWholeTiles(loop) ? side : min(b.import(group.extents[loop]) - corner[loop], side));
+    if (WinogradTile place{side, corner, counts}; !isInteger)
+      code.branch(
+          isAccurate(code, place, sums, outputs), [] {},
+          [&] { sumDirectly(code, place, group, *this, direct, tile); });
+    code.nested(counts, {}, [&](const Shape &inner, const Values &) {
+      Shape at = corner;
+      for (auto [loop, step] : llvm::zip(plane, inner))
+        at[loop] = at[loop] + step;
+      Value value = code.load(tile, (inner[0] * side + inner[1]) * target.lanes());
+      if (isInteger)
+        value = arith::ShRSIOp::create(b, value, code.splat(b.getI32IntegerAttr(2)));
+      for (const Stage &stage : group.epilogue)
+        value = code.evaluate(stage, value, [&](int64_t input) {
+          Memory memory = code.import(group.inputs[input]);
+          return code.load(memory.memref, positionOf(memory.offset, memory.strides, at),
+                           memory.strides[group.vectorLoop]);
+        });
+      Memory written = code.import(group.output);
+      code.store(value, written.memref, positionOf(written.offset, written.strides, at));
+      return Values();
+    });
   }
 
   const KernelContext &context;
@@ -351,7 +423,8 @@ private:
   const View &filter, &image;
   const bool isInteger;
 
-  int64_t channels = 0, filters = 0, side = 0, points = 0;
+  int64_t channels = 0, filters = 0, side = 0, points = 0, block = 0;
+  Transforms matrices;
   /// The batch's extents, then the number of tiles along each side of the plane.
   Shape grid;
   Size tiles;

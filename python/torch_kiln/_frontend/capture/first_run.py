@@ -59,6 +59,10 @@ def _is_log(change: Change) -> bool:
     return not (change.traced or change.holder.is_in_module or isinstance(change.new, torch.SymInt))
 
 
+def _is_undone(change: Change) -> bool:
+    return bool(change.traced) or not (_is_log(change) or settings_among([change]))
+
+
 @dataclass(frozen=True)
 class Outcome:
     changes: list[Change]
@@ -212,7 +216,7 @@ class ModelTracer:
                 raise history_error(
                     [x.name for x in slots] or sources or [x.slot.name for x in first.changes]
                 )
-            anew = [x.slot for x in first.changes if x.traced and x.slot.get() is not x.new]
+            anew = [x.slot for x in first.changes if _is_undone(x) and x.slot.get() is not x.new]
             return {slot: slot.get() for slot in history.recurring(first, second) + anew}
 
     @contextlib.contextmanager
@@ -259,11 +263,13 @@ class ModelTracer:
                 sources = [name for name in now if now[name] != states[name]] + self._iterators()
                 recurring = self._require_no_history(run, sources, again)
                 counters = {x.slot: step for x in run.changes if (step := step_of(x, recurring.get(x.slot)))}
-                # A cache is not kept, so neither may be what describes it.
-                settled = [x for x in run.changes if x.slot not in recurring and not run.fills_cache]
-                settings = settings_among(settled)
+                settled = [x for x in run.changes if x.slot not in recurring]
+                # A cache or a hook is not kept, so neither may be a flag that says that it is there.
+                sets_up = run.fills_cache or any(_is_undone(x) and not x.traced for x in settled)
+                plain = settings_among(settled)
+                settings = {} if sets_up else plain
                 overwritten = self._overwritten(run, settings, again)
-                logs = [x for x in run.changes if _is_log(x) and x.slot not in counters | settings]
+                logs = [x for x in run.changes if _is_log(x) and x.slot not in counters | plain]
         finally:
             kept = {change.slot for change in logs}
             undo([change for change in self._state.changes() if change.slot not in kept])
