@@ -39,7 +39,7 @@ def halves(count):
 
 def compiled(model, *examples, **options):
     fast = torch_kiln.compile(model, examples, **options)
-    assert b"@winograd_output" in zlib.decompress(fast._main_program().code.source)
+    assert b"@winograd_" in zlib.decompress(fast._main_program().code.source)
     return fast
 
 

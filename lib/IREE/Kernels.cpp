@@ -53,8 +53,8 @@ Type KernelBody::stored(Type element) {
 }
 
 Value KernelBody::memory(Value tensor) {
-  return memoryOf(llvm::find_if(buffers, [&](const Buffer &x) { return x.value == tensor; }) -
-                  buffers.begin());
+  const Buffer *found = llvm::find_if(buffers, [&](const Buffer &x) { return x.value == tensor; });
+  return found == buffers.end() && tensor == updated ? result(0) : memoryOf(found - buffers.begin());
 }
 
 Value KernelBody::result(size_t number) { return memoryOf(inputs + number); }
@@ -331,6 +331,7 @@ SmallVector<Value> Kernels::dispatch(ImplicitLocOpBuilder &b, StringRef name, co
                              "workgroup_size = [" +
                                  Twine(grid.threads) + ", 1, 1]>"));
   KernelBody body(b.getLoc(), function.addEntryBlock(), buffers, arguments.size(), target);
+  body.updated = results[0].value;
   emit(body);
   body.setInsertionPointToEnd(body.block);
   func::ReturnOp::create(body);

@@ -1,3 +1,4 @@
+#include "kiln/IREE/Kernels.h"
 #include "kiln/Analysis/Views.h"
 #include "kiln/Passes.h"
 
@@ -74,15 +75,39 @@ static void checkSizesFirst(Block &body) {
   }
 }
 
-/// Whether no kernel has work for a second thread.
+/// About how long one core takes for a dispatch, or infinity if a size is dynamic.
+static double nanosecondsOf(Operation *dispatch) {
+  constexpr double kOperationsEach = 64, kBytesEach = 32;
+  auto bytesOf = [](TypeRange types) {
+    double bytes = 0;
+    for (Type each : types)
+      if (auto type = dyn_cast<RankedTensorType>(each))
+        bytes += type.hasStaticShape()
+                     ? static_cast<double>(type.getNumElements() * iree::bytesOfElement(type))
+                     : INFINITY;
+    return bytes;
+  };
+  auto noted = dispatch->getAttrOfType<IntegerAttr>("kiln.operations");
+  double operations = noted ? static_cast<double>(noted.getInt()) : 0;
+  double written = bytesOf(dispatch->getResultTypes()), read = bytesOf(dispatch->getOperandTypes());
+  // A lookup reads little of its table.
+  if (noted && std::isfinite(read))
+    read = std::min(read, 2 * (operations + written));
+  return operations / kOperationsEach + (read + written) / kBytesEach;
+}
+
+/// Whether other threads would save less time than it takes to wake them, and to wait for them.
+/// A loop waits at each step.
 static bool isSerial(func::FuncOp function) {
-  return !function
-              .walk([](Operation *op) {
-                return iree::isDispatch(op) && !matchPattern(op->getOperand(0), m_One())
-                           ? WalkResult::interrupt()
-                           : WalkResult::advance();
-              })
-              .wasInterrupted();
+  constexpr double kWakingNanoseconds = 50e3, kStepNanoseconds = 1e6;
+  double shared = 0, worthwhile = kWakingNanoseconds;
+  function.walk([&](Operation *op) {
+    if (isa<scf::WhileOp>(op))
+      worthwhile = kStepNanoseconds;
+    if (iree::isDispatch(op) && !matchPattern(op->getOperand(0), m_One()))
+      shared += nanosecondsOf(op);
+  });
+  return shared < worthwhile;
 }
 
 /// On a CPU, IREE pools 64 MB for intermediate tensors, and takes new pages for more at each call.

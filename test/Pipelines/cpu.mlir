@@ -60,13 +60,14 @@ func.func @forward(%x: !torch.vtensor<[?,50],f32>) -> !torch.vtensor<[?,50],f32>
 !image = !torch.vtensor<[1,32,24,24],f32>
 !filter = !torch.vtensor<[32,32,3,3],f32>
 
-// The second convolution reads channels that are stored last, so it takes 36 products for 16 outputs.
+// The padding stores the channels last, so each convolution takes 36 products for 16 outputs.
 // CHECK-LABEL: func.func @prepare
 // CHECK: "flow.dispatch"{{.*}}@winograd_filter
 // CHECK-LABEL: func.func @forward
-// CHECK: "flow.dispatch"{{.*}}@winograd_input
-// CHECK: "flow.dispatch"{{.*}}@contract_36x36x32x32
-// CHECK: "flow.dispatch"{{.*}}@winograd_output
+// CHECK: "flow.dispatch"{{.*}}@pad
+// CHECK: "flow.dispatch"{{.*}}@winograd_36x36x32x32
+// CHECK: "flow.dispatch"{{.*}}@border
+// CHECK: "flow.dispatch"{{.*}}@winograd_36x36x32x32
 func.func @forward(%x: !image, %filter: !filter {kiln.weight = "filter"}) -> !image {
   %none = torch.constant.none
   %int1 = torch.constant.int 1

@@ -8,7 +8,8 @@ namespace kiln::iree {
 /// What the body of a kernel sees.
 class KernelBody : public ImplicitLocOpBuilder {
 public:
-  /// A flat memref over the elements of an input tensor, or of the first result for null.
+  /// A flat memref over the elements of an input tensor, or of the first result for null or for
+  /// the tensor that it overwrites.
   Value memory(Value tensor);
   Value result(size_t number);
   /// The same input as i32, for copies that do not look at its elements.
@@ -55,6 +56,8 @@ private:
   /// The inputs, and then the results.
   ArrayRef<Buffer> buffers;
   size_t inputs;
+  /// The tensor that the first result overwrites, if any.
+  Value updated;
   SmallVector<Value> hostNumbers, memories;
   IRMapping imported;
   Operation *start;

@@ -173,6 +173,7 @@ public:
     setInsertionPoint(op);
   }
 
+  Operation *replaced() const { return op; }
   /// The type that the replaced op declares. Its rank and dtype are known.
   torch::ValueTensorType resultType(unsigned index = 0) const {
     return cast<torch::ValueTensorType>(op->getResult(index).getType());

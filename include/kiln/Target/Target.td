@@ -46,6 +46,7 @@ def Kiln_Target : AttrDef<Kiln_Dialect, "Target"> {
     static Target of(mlir::Operation *op);
     /// Whether the code is for a device. Otherwise it must stay portable.
     static bool isAttached(mlir::Operation *op);
+    static bool isForCpu(mlir::Operation *op) { return isAttached(op) && of(op).isCpu(); }
 
     bool has(const llvm::Twine &feature) const;
     bool isCpu() const { return getDevice() == Device::Cpu; }

@@ -81,7 +81,7 @@ private:
   }
 
   bool readsNeighbours(int64_t loop) const {
-    bool moves = false;
+    bool moves = code.gathersAlong(loop);
     for (const Source &source : sources) {
       Size stride = source.view ? source.view->strides[loop] : 0;
       if (!stride.is(0) && !stride.is(1))
@@ -93,7 +93,7 @@ private:
 
   void chooseColumns() {
     for (int64_t loop : outer)
-      if (readsNeighbours(loop) && !readsNeighbours(inner.back()))
+      if (readsNeighbours(loop) && (code.gathersAlong(loop) || !readsNeighbours(inner.back())))
         columns = loop;
   }
 

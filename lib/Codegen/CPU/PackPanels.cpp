@@ -8,14 +8,18 @@ namespace {
 /// Copies one panel of the RHS or a scale. The result is [batch, panel, reduction, column].
 class PackCode : PanelCode {
 public:
-  using PanelCode::PanelCode;
+  PackCode(iree::KernelBody &b, const TiledGroup &tiled, bool stepsBack)
+      : PanelCode(b, tiled), stepsBack(stepsBack) {}
 
   void emit(int64_t input) {
     Memory source = import(group.inputs[input]);
     Value packed = b.memory({});
     Loops loops = tiled.packedLoops(input);
     Shape bounds = extentsOf(loops), steps = contiguousStrides(bounds);
-    Size item = b.item, batch = item, first = firstColumn(b.peel(batch, b.import(s.panels)));
+    Size item = b.item, batch = item, first = b.peel(batch, b.import(s.panels)) * s.nr();
+    // As firstColumn does.
+    if (stepsBack)
+      first = min(first, columns - s.nr());
     Size base = source.offset + distance(source, s.batchLoops, unflatten(batch, s.batchLoops));
     int64_t each = tiled.packedWidth(input) / s.nr();
 
@@ -40,10 +44,10 @@ private:
     const Size &stride = source.strides[group.vectorLoop];
     if (stride.is(1))
       return load(source.memref, position + first, 1,
-                  columns.isStatic() ? Value() : mask(columns - first));
+                  stepsBack ? Value() : mask(columns - first));
     Values elements;
     for (int64_t lane : llvm::seq(s.lanes)) {
-      Size column = columns.isStatic() ? first + lane : min(first + lane, columns - 1);
+      Size column = stepsBack ? first + lane : min(first + lane, columns - 1);
       elements.push_back(
           memref::LoadOp::create(b, source.memref, (position + column * stride).materialize(b)));
     }
@@ -76,6 +80,8 @@ private:
     }
     return words;
   }
+
+  bool stepsBack;
 };
 
 } // namespace
@@ -113,6 +119,23 @@ int64_t TiledGroup::packedWidth(int64_t input) const {
   return s.nr() * (input == group.rhs ? s.packing.elements() : 1);
 }
 
+static Value emitPacking(const KernelContext &context, TiledGroup tiled, int64_t input,
+                         iree::Buffer result) {
+  View &source = tiled.group.inputs[input];
+  Size items = tiled.s.batches * tiled.s.panels;
+  bool stepsBack = tiled.s.columns.isStatic();
+  // A weight is packed only once, so its kernel had better be one that others share.
+  if (isWeight(source.buffer.value) && source.buffer.type.hasStaticShape()) {
+    for (Shape *sizes : {&tiled.group.extents, &source.strides, &source.buffer.shape, &result.shape})
+      *sizes = asArguments(context.b, *sizes);
+    for (Size *size : {&tiled.s.panels, &tiled.s.columns, &source.offset})
+      *size = asArgument(context.b, *size);
+  }
+  return context.dispatch("pack", items, source.buffer, result, [&](iree::KernelBody &b) {
+    PackCode(b, tiled, stepsBack).emit(input);
+  })[0];
+}
+
 void TiledGroup::pack(const KernelContext &context) {
   for (int64_t input : llvm::seq(std::ssize(group.inputs))) {
     if (!isPacked(input) || packed.contains(input))
@@ -121,9 +144,7 @@ void TiledGroup::pack(const KernelContext &context) {
     Shape shape{s.batches, s.panels, group.iterations(packedLoops(input)), packedWidth(input)};
     Type element = input == group.rhs ? s.packing.type : source.type.getElementType();
     iree::Buffer result{{}, RankedTensorType::get(staticShape(shape), element), shape};
-    result.value =
-        context.dispatch("pack", s.batches * s.panels, source, result,
-                         [&](iree::KernelBody &b) { PackCode(b, *this).emit(input); })[0];
+    result.value = emitPacking(context, *this, input, result);
     packed[input] = result;
     if (input == group.rhs && s.packing.kernel->storage != Element::I4)
       shareTable(group, s, result.value);

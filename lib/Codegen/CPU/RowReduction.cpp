@@ -1,10 +1,14 @@
 #include "RowCode.h"
 #include "kiln/Codegen/Common/Emitters.h"
 
+#include <numeric>
+
 namespace kiln {
 
 /// Each lane sums blocks of this many terms, so that a long sum stays accurate.
 constexpr int64_t kLaneBlock = 256;
+/// Each term waits for the total before it, so a long row takes turns through several.
+constexpr int64_t kLongRow = 1024, kTotals = 4;
 /// A pass waits for the one before it. Going through a group of rows gives the core work meanwhile.
 constexpr int64_t kGroupRows = 16, kGroupElements = 1 << 12;
 
@@ -135,11 +139,22 @@ Value RowCode::reduce(const RowReductionGroup::Step &step) {
     return withAnyZero(iree::createOp(b, name, {lhs, rhs}, lhs.getType())->getResult(0));
   };
   Value neutral = splat(*arith::getNeutralElement(step.combiner));
+  auto take = [&](const Size &first, const Values &totals) {
+    return llvm::map_to_vector(llvm::seq(std::ssize(totals)), [&](int64_t number) {
+      Place place{(first + number) * lanes, {}};
+      return withAnyZero(compute(step, totals[number], place));
+    });
+  };
   auto along = [&](const Size &first, const Size &end) {
-    return repeat(first, end, {neutral}, [&](const Size &vector, const Values &total) {
-      Place place{vector * lanes, {}};
-      return Values{withAnyZero(compute(step, total[0], place))};
-    })[0];
+    Values totals{neutral};
+    Size rounds = columns.staticValue() >= kLongRow ? (end - first) / kTotals : 0;
+    if (!rounds.is(0)) {
+      totals = repeat(0, rounds, Values(kTotals, neutral), [&](const Size &round, const Values &x) {
+        return take(first + round * kTotals, x);
+      });
+      totals = {std::accumulate(totals.begin() + 1, totals.end(), totals[0], combine)};
+    }
+    return repeat(first + rounds * kTotals, end, totals, take)[0];
   };
   Size vectors = columns / lanes;
   auto addBlock = [&](const Size &block, const Values &sum) {

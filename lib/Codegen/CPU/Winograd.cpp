@@ -240,22 +240,27 @@ private:
     return result;
   }
 
+  /// With sizes as arguments, so that all layers share the kernel.
   void transformFilter(const Matrix &matrix, iree::Buffer &result) {
-    auto emit = [&](iree::KernelBody &b, const Shape &place) {
-      Shape at(group.extents.size(), 0);
-      std::tie(at[channel], at[group.vectorLoop]) = std::pair(place[0], place[1]);
+    View source = filter;
+    iree::Buffer written = result;
+    for (Shape *sizes : {&source.strides, &source.buffer.shape, &written.shape})
+      *sizes = asArguments(context.b, *sizes);
+    auto emit = [&](iree::KernelBody &b) {
+      Shape at(group.extents.size(), 0), sizes = b.import(written.shape);
+      at[channel] = b.item;
+      at[group.vectorLoop] = {b, b.enterLoop(0, sizes[2]).getInductionVar()};
       Values elements;
       for (int64_t tap : llvm::seq(9)) {
         std::tie(at[taps[0]], at[taps[1]]) = std::pair(tap / 3, tap % 3);
-        elements.push_back(arith::ExtFOp::create(b, b.getF64Type(), readView(b, filter, at)));
+        elements.push_back(arith::ExtFOp::create(b, b.getF64Type(), readView(b, source, at)));
       }
-      for (Size position = place[0] * filters + place[1];
+      for (Size position = b.item * sizes[2] + at[group.vectorLoop];
            Value x : transformed(b, matrix, elements))
         b.store(arith::TruncFOp::create(b, b.getF32Type(), x), b.memory({}),
-                std::exchange(position, position + channels * filters));
+                std::exchange(position, position + sizes[1] * sizes[2]));
     };
-    result.value =
-        dispatchEach(context, "winograd_filter", {channels, filters}, filter.buffer, result, emit);
+    result.value = context.dispatch("winograd_filter", channels, source.buffer, written, emit)[0];
   }
 
   /// The index in each loop of the group at which the tile at `place` of the grid starts.

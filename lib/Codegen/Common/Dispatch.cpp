@@ -42,6 +42,12 @@ Size asArgument(ImplicitLocOpBuilder &b, const Size &number) {
   return {b, arith::IndexCastOp::create(b, b.getIndexType(), integer)};
 }
 
+Shape asArguments(ImplicitLocOpBuilder &b, ArrayRef<Size> numbers) {
+  return llvm::map_to_vector<4>(numbers, [&](const Size &number) {
+    return number.is(0) || number.is(1) ? number : asArgument(b, number);
+  });
+}
+
 std::string spelled(ArrayRef<Size> sizes) {
   auto text = [](const Size &size) {
     return size.isStatic() ? std::to_string(size.staticValue()) : "D";

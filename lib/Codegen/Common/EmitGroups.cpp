@@ -9,8 +9,9 @@ namespace kiln {
 static Values emitGroup(const KernelContext &context, Operation *planned) {
   if (auto attention = dyn_cast<AttentionOp>(planned))
     return context.target().isCpu() ? emitOnCpu(context, attention) : emitOnGpu(context, attention);
-  if (auto recurrence = dyn_cast<RecurrenceOp>(planned))
-    return context.target().isCpu() ? emitOnCpu(context, recurrence) : Values();
+  if (!isa<GroupOp>(planned))
+    return TypeSwitch<Operation *, Values>(planned).Case<RecurrenceOp, SortOp, ScanOp>(
+        [&](auto op) { return context.target().isCpu() ? emitOnCpu(context, op) : Values(); });
   auto op = cast<GroupOp>(planned);
   Views &views = context.views;
   auto parts = llvm::to_vector(op.getBody()->getOps<GroupOp>());
@@ -45,7 +46,7 @@ struct EmitGroups : impl::EmitGroupsBase<EmitGroups> {
     SmallVector<Operation *> groups;
     DenseSet<Operation *> done;
     getOperation().walk<WalkOrder::PreOrder>([&](Operation *op) {
-      if (!isa<GroupOp, AttentionOp, RecurrenceOp>(op) && !(isCpu && isa<tensor::ConcatOp>(op)))
+      if (!isa<GroupOp, AttentionOp, RecurrenceOp, SortOp, ScanOp>(op) && !(isCpu && isa<tensor::ConcatOp>(op)))
         return WalkResult::advance();
       groups.push_back(op);
       return WalkResult::skip();

@@ -26,6 +26,16 @@ SmallVector<iree::Buffer> ScalarCode::buffers() const {
   return llvm::map_to_vector(tensors, [](const auto &entry) { return entry.second.first.buffer; });
 }
 
+bool ScalarCode::gathersAlong(int64_t loop) const {
+  for (auto read : region->getOps<tensor::ExtractOp>())
+    for (auto [index, stride] :
+         llvm::zip(read.getIndices(), tensors.find(read.getTensor())->second.first.strides))
+      if (auto own = index.getDefiningOp<linalg::IndexOp>(); own && stride.is(1))
+        if (std::cmp_equal(own.getDim(), loop))
+          return true;
+  return false;
+}
+
 Value halfOf(ImplicitLocOpBuilder &b, Value whole, int64_t shift) {
   Value bits = arith::ShRUIOp::create(b, whole, arith::ConstantIntOp::create(b, shift, 64));
   return arith::TruncIOp::create(b, b.getI32Type(), bits);

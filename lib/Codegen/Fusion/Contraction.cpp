@@ -228,15 +228,19 @@ private:
       group.weight = {};
       group.rhsIsWeight = false;
     }
-    // Anything else becomes scalar loops, unless that would lose the order in which a kernel stored
-    // its input.
+    // Anything else becomes scalar loops, unless it reduces columns, or that would lose the order in
+    // which a kernel stored its input.
     const View *lead =
         llvm::find_if(group.inputs, [](const View &view) { return view.isReordered; });
-    if (lead == group.inputs.end() && !(llvm::any_of(maps, hasWindow) && !group.inputs.empty()))
+    bool sumsColumns = group.reduction && target.isCpu() && !group.reductionLoops.empty() &&
+                       group.initial.getType().isF32();
+    bool needsWholeVectors = lead == group.inputs.end() && llvm::none_of(maps, hasWindow);
+    if (group.inputs.empty() || (needsWholeVectors && !sumsColumns))
       return false;
     lead = lead == group.inputs.end() ? group.inputs.begin() : lead;
     return pickVectorLoop([&](int64_t loop) {
-      return lead->strides[loop].is(1) && llvm::all_of(group.inputs, [&](const View &view) {
+      bool isLong = !needsWholeVectors || group.extents[loop].staticValue() >= target.lanes();
+      return isLong && lead->strides[loop].is(1) && llvm::all_of(group.inputs, [&](const View &view) {
                return readsWholeVectors(view, loop);
              });
     });

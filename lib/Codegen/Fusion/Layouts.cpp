@@ -74,23 +74,22 @@ static Value storedValue(const Planner &planner, Value tensor, const Order &orde
       planner.b, transpose(planner, collapse.getSrc(), inner)->getResult(0), joined);
 }
 
-/// Whether only convolutions read `image`, which are quickest if its channels come last.
-static bool isConvolved(Value image) {
-  auto type = cast<RankedTensorType>(image.getType());
-  return type.getRank() > 2 && type.getDimSize(1) >= kFewestChannelsLast &&
-         llvm::all_of(readersOf(image), [&](Operation *reader) {
-           auto op = dyn_cast<linalg::GenericOp>(reader);
-           return op && op.getNumDpsInputs() > 1 && op.getNumReductionLoops() > 1 &&
-                  !op.getOperand(1).getDefiningOp<tensor::EmptyOp>() &&
-                  beforeViews(op.getOperand(0)) == image &&
-                  !op.getIndexingMapsArray()[0].isProjectedPermutation(/*allowZeroInResults=*/true);
-         });
+/// Whether `use` is a convolution's of its image, perhaps by way of slices and groups of channels.
+static bool isConvolved(OpOperand &use) {
+  if (isa<tensor::ExtractSliceOp, tensor::ExpandShapeOp>(use.getOwner()))
+    return llvm::all_of(use.getOwner()->getUses(), isConvolved);
+  auto op = dyn_cast<linalg::GenericOp>(use.getOwner());
+  return op && use.getOperandNumber() == 0 && op.getNumDpsInputs() > 1 &&
+         op.getNumReductionLoops() > 1 && !op.getOperand(1).getDefiningOp<tensor::EmptyOp>() &&
+         !op.getMatchingIndexingMap(&use).isProjectedPermutation(/*allowZeroInResults=*/true);
 }
 
 static Value padAsStored(const Planner &planner, tensor::PadOp pad) {
   Order order = storedOrder(planner, pad.getSource());
-  if (order.empty() && isConvolved(pad))
-    order = withLast(1, pad.getType().getRank());
+  ArrayRef<int64_t> shape = pad.getType().getShape();
+  if (order.empty() && shape.size() > 2 && shape[1] >= kFewestChannelsLast &&
+      llvm::all_of(pad->getUses(), isConvolved))
+    order = withLast(1, std::ssize(shape));
   Value element = pad.getConstantPaddingValue();
   if (order.empty() || !element || pad.getRegion().isAncestor(element.getParentRegion()))
     return {};

@@ -67,7 +67,7 @@ static Lowered wholeAttention(Builder &b, Tensor query, Tensor key, Tensor value
   Ints order = isHeadsFirst ? Ints{0, 1, 2, 3} : Ints{0, 2, 1, 3};
   Indices shape =
       Shape(applyPermutation(ArrayRef<Size>(query.shape().with(3, value.size(3))), order));
-  if (Target::of(b.getInsertionBlock()->getParentOp()).isCpu())
+  if (Target::of(b.replaced()).isCpu())
     query = b.widen(query);
   Value init = b.empty(shape, query.dtype());
   double factor = scale.value_or(1 / std::sqrt(static_cast<double>(key.size(3).staticValue())));
@@ -82,14 +82,9 @@ static Lowered wholeFlashAttention(Builder &b, Tensor query, Tensor key, Tensor 
   return wholeAttention(b, query, key, value, mask, dropout, isCausal, scale);
 }
 
-const LinalgRules &attentionRules() {
-  static const LinalgRules all = [] {
-    LinalgRules rules;
-    rules.add("aten.scaled_dot_product_attention", wholeAttention);
-    rules.add("aten._scaled_dot_product_flash_attention_for_cpu", wholeFlashAttention);
-    return rules;
-  }();
-  return all;
+void addWholeAttentionRules(LinalgRules &rules) {
+  rules.add("aten.scaled_dot_product_attention", wholeAttention);
+  rules.add("aten._scaled_dot_product_flash_attention_for_cpu", wholeFlashAttention);
 }
 
 } // namespace kiln::to_linalg

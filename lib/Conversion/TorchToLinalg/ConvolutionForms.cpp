@@ -109,7 +109,7 @@ Tensor transposedByPhases(Builder &b, const Tensor &input, const Tensor &filter,
                           const Ints &padding, const Indices &outputs, int64_t groups) {
   auto isOne = [](int64_t step) { return step == 1; };
   bool isDepthwise = groups > 1 && filter.size(1).is(1);
-  if (!Target::isAttached(b.getInsertionBlock()->getParentOp()) || isDepthwise || input.isEmpty() ||
+  if (!Target::isAttached(b.replaced()) || isDepthwise || input.isEmpty() ||
       llvm::all_of(window.stride, isOne) || !llvm::all_of(window.dilation, isOne) ||
       !product(filter.shape()).isStatic())
     return {};
@@ -123,10 +123,9 @@ Tensor transposedByPhases(Builder &b, const Tensor &input, const Tensor &filter,
 /// Each tap along the last dimension becomes a filter of its own, and their results are then added.
 Tensor withTapsAsFilters(Builder &b, const Tensor &input, const Tensor &filter,
                          const Window &window, const Indices &outputs) {
-  Operation *function = b.getInsertionBlock()->getParentOp();
-  Target target = Target::of(function);
+  Target target = Target::of(b.replaced());
   int64_t filters = filter.size(0).staticValue(), taps = window.size.back().staticValue();
-  if (!Target::isAttached(function) || !target.isCpu() || !input.dtype().isF32() ||
+  if (!Target::isForCpu(b.replaced()) || !input.dtype().isF32() ||
       !product(filter.shape()).isStatic() || input.isEmpty() || 2 * filters > target.lanes() ||
       filter.size(1).staticValue() < kFewestChannelsLast || taps == 1 || window.stride.back() != 1)
     return {};

@@ -1,4 +1,5 @@
 #include "kiln/Conversion/TorchToLinalg/Builder.h"
+#include "kiln/Dialect/Kiln/Kiln.h"
 
 namespace kiln::to_linalg {
 
@@ -83,12 +84,22 @@ template <bool isMax> static Lowered extreme(Builder &b, Tensor input, Dims dims
   return finish(b, result, input, dims, keepDims);
 }
 
+static Tensor wholeScan(Builder &b, const Tensor &input, int64_t dim, bool multiplies) {
+  const Indices &shape = input.shape();
+  Indices flat{product(shape.slice(0, dim)), shape[dim], product(shape.slice(dim + 1))};
+  Value init = b.empty(flat, input.dtype());
+  Value totals = ScanOp::create(b, init.getType(), b.reshape(input, flat), init, multiplies);
+  return b.reshape(b.wrap(totals, input.dtype(), flat), shape);
+}
+
 /// A scan in log2(size) parallel steps, each of which doubles the span that an element covers.
 static Lowered scan(Builder &b, const Tensor &input, const Dims &dims, Combine combine) {
   Tensor partial = b.widen(b.convert(input, b.resultDtype()));
   if (dims.empty())
     return b.convert(partial, b.resultDtype());
   int64_t dim = dims[0];
+  if (Target::isForCpu(b.replaced()) && !partial.isEmpty() && !torch::isBool(partial.dtype()))
+    return b.convert(wholeScan(b, partial, dim, combine == multiply), b.resultDtype());
   auto widenSpan = [&](const Tensor &x, const Size &span) {
     return b.generate(x.shape(), x.dtype(), [&](const Indices &at) {
       Scalar earlier = x.extract(at.with(dim, max(at[dim] - span, 0)));

@@ -1,5 +1,6 @@
 // A stable sort, in which NaN is the largest.
 #include "kiln/Conversion/TorchToLinalg/Builder.h"
+#include "kiln/Dialect/Kiln/Kiln.h"
 
 namespace kiln::to_linalg {
 
@@ -99,16 +100,57 @@ struct Sorter {
 
 } // namespace
 
+/// A number whose bits, without a sign, are in the order of `x`.
+static Scalar keyOf(Builder &b, Scalar x) {
+  unsigned bits = std::max(x.dtype().getIntOrFloatBitWidth(), 32U);
+  Type integer = b.getIntegerType(bits, /*isSigned=*/true);
+  Scalar sign = Scalar::lowest(b, integer);
+  if (!x.isFloat())
+    return x.to(integer) ^ sign;
+  x = x.to(torch::computeDtype(x.dtype()));
+  Scalar word = x.bitcast(integer), key = (word < 0).select(-word, word ^ sign);
+  return x.isNaN().select(key.like(-1), key);
+}
+
+/// The first `count` values and their places, by way of a kiln.sort.
+static Lowered wholeSort(Builder &b, const Tensor &input, int64_t dim, bool descending,
+                         const Size &count) {
+  Ints order = llvm::to_vector(llvm::seq(input.rank()));
+  std::swap(order[dim], order.back());
+  Tensor rows = b.transpose(input, order);
+  Type key = b.getIntegerType(std::max(input.dtype().getIntOrFloatBitWidth(), 32U), /*isSigned=*/true);
+  Tensor keys = b.generate(rows.shape(), key, [&](const Indices &at) {
+    return descending ? ~keyOf(b, rows[at]) : keyOf(b, rows[at]);
+  });
+  Indices outer = rows.shape().slice(0, input.rank() - 1), flat{product(outer), count};
+  Type index = torch::int64Dtype(b.getContext());
+  Value init = b.empty(flat, index);
+  Value sorted = SortOp::create(b, init.getType(), b.reshape(keys, flat.with(1, input.size(dim))), init);
+  Tensor places = b.transpose(b.reshape(b.wrap(sorted, index, flat), outer + count), order);
+  return {b.generate(places.shape(), input.dtype(),
+                     [&](const Indices &at) { return input.extract(at.with(dim, places[at].toSize())); }),
+          places};
+}
+
+static Lowered wholeTopK(Builder &b, Tensor input, Size count, Dim dim, bool largest) {
+  if (!b.requireAtLeast(input.size(dim) - count, 0, "k is larger than the dimension"))
+    return refuse("k is larger than the dimension");
+  return wholeSort(b, input, dim, largest, count);
+}
+
 static Lowered sort(Builder &b, Tensor input, Dims dims, bool descending) {
   if (dims.empty() || input.isEmpty())
     return {input, b.fill(input.shape(), b.scalar(0))};
   int64_t dim = dims[0];
   Size length = input.size(dim);
+  bool isFew = length.isStatic() && length.staticValue() <= kMostComparedInPairs;
+  if (!isFew && Target::isForCpu(b.replaced()))
+    return wholeSort(b, input, dim, descending, length);
   bool isShort = !b.hasLoops() || llvm::isUInt<31>(length.staticValue());
   Tensor places = b.generate(input.shape(), b.getIntegerType(isShort ? 32 : 64, /*isSigned=*/true),
                              [&](const Indices &at) { return b.scalar(at[dim]); });
   Sorter sorter{b, dim, descending, b.widen(input), places};
-  if (length.isStatic() && length.staticValue() <= kMostComparedInPairs)
+  if (isFew)
     sorter.byRanks();
   else
     sorter.byNetwork();
@@ -117,5 +159,6 @@ static Lowered sort(Builder &b, Tensor input, Dims dims, bool descending) {
 }
 
 void addSortingRules(LinalgRules &rules) { rules.add("aten.sort", sort); }
+void addWholeSortingRules(LinalgRules &rules) { rules.add("aten.topk", wholeTopK); }
 
 } // namespace kiln::to_linalg

@@ -20,6 +20,16 @@ static const to_linalg::LinalgRules &linalgRules() {
   return all;
 }
 
+static const to_linalg::LinalgRules &wholeRules() {
+  static const to_linalg::LinalgRules all = [] {
+    to_linalg::LinalgRules rules;
+    addWholeAttentionRules(rules);
+    addWholeSortingRules(rules);
+    return rules;
+  }();
+  return all;
+}
+
 SmallVector<StringRef> operatorsLoweredToLinalg(bool onComplex) {
   SmallVector<StringRef> names = llvm::to_vector(linalgRules().names());
   llvm::append_range(names, decompose::decompositions().names());
@@ -33,7 +43,7 @@ SmallVector<StringRef> operatorsLoweredToLinalg(bool onComplex) {
 std::optional<Lowered> to_linalg::Builder::lower(Operation *replaced) {
   const auto *rule = linalgRules().find(replaced);
   if (!rule && replaced->hasAttr(kWholeAttribute))
-    rule = attentionRules().find(replaced);
+    rule = wholeRules().find(replaced);
   if (!rule)
     return std::nullopt;
   if (std::string problem = resultProblem(replaced); !problem.empty())

@@ -67,33 +67,33 @@ static Lowered layerNorm(Builder &b, Tensor input, Sizes normalized, OptionalTen
   return {result.to(input.dtype()), statistic(b, 1, x.mean), statistic(b, 2, x.inverseDeviation)};
 }
 
-/// A CPU keeps an image with its channels last, where a group's elements are no row. So this sums
-/// each channel first.
+/// A CPU keeps an image with its channels last, where a group's elements are no row. So this takes
+/// the mean and the squared distances from it in each channel, and then joins those.
 static Lowered groupNormByChannel(Builder &b, Tensor input, OptionalTensor weight,
-                                  OptionalTensor bias, const Sizes &grouped, double eps) {
-  // The sums of lines give each thread some work.
+                                  OptionalTensor bias, const Sizes &groups, double eps) {
+  // A larger image is taken line by line, which gives each thread some work.
   constexpr int64_t kMostPixelsAtOnce = 1024;
   Ints plane = llvm::to_vector(llvm::seq<int64_t>(2, input.rank()));
   bool isSmall = torch::constantInt(input.count(plane)).value_or(INT64_MAX) <= kMostPixelsAtOnce;
-  Value count = b.product({grouped[2], input.count(plane)});
-  auto meanOf = [&](Tensor terms) {
-    if (!isSmall && plane.size() > 1)
-      terms = terms.sum({plane.back()});
-    return terms.sum(plane).view(grouped).sum({2}) / count;
-  };
+  Ints part = isSmall ? plane : Ints{plane.back()};
+  Sizes grouped = groups;
+  grouped.push_back(input.count(Ints(plane.begin(), plane.end() - std::ssize(part))));
+  Value parts = b.product({grouped[2], grouped[3]});
+
+  Tensor x = input.widened(), means = x.mean(part), centered = x - means;
+  Tensor variances = (centered * centered).mean(part).view(grouped);
+  Tensor mean = (means.view(grouped) / parts).sum({2, 3}), offsets = means.view(grouped) - mean;
+  Tensor variance = ((variances + offsets * offsets) / parts).sum({2, 3});
+
+  grouped.back() = b.value(1);
   Sizes channels(input.rank(), b.value(1));
   llvm::copy(ArrayRef(input.sizes()).take_front(2), channels.begin());
-  auto byChannel = [&](Tensor values) { return values.expand(grouped).view(channels); };
-
-  Tensor x = input.widened(), mean = meanOf(x), centered = x - byChannel(mean);
-  Tensor inverseDeviation = (meanOf(centered * centered) + eps).map("aten.rsqrt");
-  Tensor scale = byChannel(inverseDeviation);
-  scale = weight ? scale * weight->widened().along(1, input.rank()) : scale;
-  // Unlike `centered`, this has one reader, and so never reaches memory.
-  Tensor result = (x + byChannel(mean.map("aten.neg"))) * scale;
+  Tensor scale = (variance.expand(grouped) + eps).map("aten.rsqrt");
+  scale = weight ? scale * weight->widened().view({groups[1], groups[2], b.value(1)}) : scale;
+  Tensor result = (x + mean.expand(grouped).map("aten.neg").view(channels)) * scale.view(channels);
   result = bias ? result + bias->widened().along(1, input.rank()) : result;
-  return {result.to(input.dtype()), statistic(b, 1, mean.squeeze({2})),
-          statistic(b, 2, inverseDeviation.squeeze({2}))};
+  return {result.to(input.dtype()), statistic(b, 1, mean.squeeze({2, 3})),
+          statistic(b, 2, (variance + eps).map("aten.rsqrt").squeeze({2, 3}))};
 }
 
 static Lowered groupNorm(Builder &b, Tensor input, OptionalTensor weight, OptionalTensor bias,
@@ -101,7 +101,7 @@ static Lowered groupNorm(Builder &b, Tensor input, OptionalTensor weight, Option
   if (input.rank() < 2 || groups <= 0)
     return refuse("it needs an input with channels, and at least one group");
   Value perGroup = b.integer("aten.floordiv.int", channels, groups);
-  if (Target::isAttached(b.replaced()) && Target::of(b.replaced()).isCpu() && input.rank() > 2 &&
+  if (Target::isForCpu(b.replaced()) && input.rank() > 2 &&
       input.shape()[1] >= kFewestChannelsLast && !llvm::is_contained(input.shape(), 0))
     return groupNormByChannel(b, input, weight, bias, {batch, b.value(groups), perGroup}, eps);
   Standardized x(input.view({batch, b.value(groups), b.product({perGroup, area})}), {2}, eps);

@@ -39,6 +39,15 @@ static bool isPlainAttention(Operation *op) {
          (torch::isNone(scale) || torch::constantNumber(scale));
 }
 
+/// Whether a kiln.sort finds these values sooner than a maximum or a whole sort would.
+static bool isPartialSort(Operation *op) {
+  if (!isNamed(op, {"aten.topk"}) || !Target::of(op).isCpu() || !resultProblem(op).empty() ||
+      !tensorProblem(op->getOperand(0)).empty())
+    return false;
+  ArrayRef<int64_t> shape = cast<torch::ValueTensorType>(op->getOperand(0).getType()).getSizes();
+  return !shape.empty() && !llvm::is_contained(shape, 0) && torch::constantInt(op->getOperand(1)) > 1;
+}
+
 /// Whether `op` replaces some elements of its first operand, at places that are not a mask's.
 static bool isPut(Operation *op) {
   if (!isNamed(op, {"aten.index_put"}))
@@ -95,7 +104,7 @@ struct KeepWhole : impl::KeepWholeBase<KeepWhole> {
   void runOnOperation() override {
     func::FuncOp function = getOperation();
     function.walk([&](Operation *op) {
-      if (isPlainAttention(op))
+      if (isPlainAttention(op) || isPartialSort(op))
         op->setAttr(kWholeAttribute, UnitAttr::get(&getContext()));
     });
     if (!function.getBody().hasOneBlock())

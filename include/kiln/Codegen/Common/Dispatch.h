@@ -30,6 +30,8 @@ struct KernelContext {
 /// The same number, which a kernel then takes as an argument. Layers that differ only in such
 /// numbers, as in their place in a cache, share one kernel.
 Size asArgument(ImplicitLocOpBuilder &b, const Size &number);
+/// The same for each but 0 and 1, which simplify the code.
+Shape asArguments(ImplicitLocOpBuilder &b, ArrayRef<Size> numbers);
 /// Like "4xDx64", for a kernel's name.
 std::string spelled(ArrayRef<Size> sizes);
 

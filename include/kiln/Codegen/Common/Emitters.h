@@ -15,6 +15,8 @@ Values emitOnCpu(const KernelContext &context, const DepthFirstGroup &group);
 Values emitOnCpu(const KernelContext &context, ProjectionsGroup group);
 Values emitOnCpu(const KernelContext &context, AttentionOp op);
 Values emitOnCpu(const KernelContext &context, RecurrenceOp op);
+Values emitOnCpu(const KernelContext &context, SortOp op);
+Values emitOnCpu(const KernelContext &context, ScanOp op);
 /// Erases `concat`. Gives the groups whose kernels it has built too, which are left without a use.
 SmallVector<Operation *> replaceOnCpu(const KernelContext &context, tensor::ConcatOp concat);
 

@@ -14,6 +14,8 @@ public:
   static std::optional<ScalarCode> of(Views &views, Region &region);
 
   SmallVector<iree::Buffer> buffers() const;
+  /// Whether it gathers elements that are neighbours along a loop of its linalg op.
+  bool gathersAlong(int64_t loop) const;
   /// Adds what `op` uses from outside the region to `values`, and copies `op`.
   void copy(iree::KernelBody &b, Operation *op, IRMapping &values) const;
   Value lookup(iree::KernelBody &b, Value value, const IRMapping &values) const;
@@ -99,11 +101,11 @@ public:
   /// One for each input, and the last for the initial value.
   SmallVector<Source, 2> sources;
   iree::Buffer result;
+  ScalarCode code;
 
 private:
   bool findLoops(Views &views);
   bool findSources(const KernelContext &context);
-  ScalarCode code;
 };
 
 /// For a GPU: one thread for each element of the result, or for a small tile of a contraction's.

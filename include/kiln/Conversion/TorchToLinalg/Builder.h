@@ -171,6 +171,7 @@ void addPoolingRules(LinalgRules &rules);
 void addRecurrenceRules(LinalgRules &rules);
 void addControlFlowRules(LinalgRules &rules);
 /// These are only for ops that stay whole. The others are decomposed.
-const LinalgRules &attentionRules();
+void addWholeAttentionRules(LinalgRules &rules);
+void addWholeSortingRules(LinalgRules &rules);
 
 } // namespace kiln::to_linalg

@@ -114,6 +114,31 @@ def Kiln_RecurrenceOp : Op<Kiln_Dialect, "recurrence",
   }];
 }
 
+def Kiln_SortOp : Op<Kiln_Dialect, "sort",
+    [Pure, DestinationStyleOpInterface, AllTypesMatch<["init", "result"]>]> {
+  let summary = "The places of the least keys of each row, from the least. Equal keys keep their order";
+  let description = [{ Keys have no sign. `init` only gives the result's sizes, and so how many are wanted. }];
+  let arguments = (ins 2DTensorOf<[I32, I64]>:$keys, 2DTensorOf<[I64]>:$init);
+  let results = (outs 2DTensorOf<[I64]>:$result);
+  let assemblyFormat = "$keys `into` $init attr-dict `:` functional-type(operands, results)";
+  let extraClassDeclaration = [{
+    mlir::MutableOperandRange getDpsInitsMutable() { return getInitMutable(); }
+  }];
+}
+
+def Kiln_ScanOp : Op<Kiln_Dialect, "scan",
+    [Pure, DestinationStyleOpInterface, AllTypesMatch<["init", "result"]>,
+     AllElementTypesMatch<["input", "result"]>]> {
+  let summary = "The running sums, or products, along the middle dimension";
+  let arguments = (ins 3DTensorOf<[F32, F64, I8, I16, I32, I64]>:$input, 3DTensorOf<[AnyType]>:$init,
+                       UnitAttr:$multiplies);
+  let results = (outs AnyRankedTensor:$result);
+  let assemblyFormat = "$input `into` $init attr-dict `:` functional-type(operands, results)";
+  let extraClassDeclaration = [{
+    mlir::MutableOperandRange getDpsInitsMutable() { return getInitMutable(); }
+  }];
+}
+
 def Kiln_PutOp : Op<Kiln_Dialect, "put",
     [Pure, DestinationStyleOpInterface, AllTypesMatch<["target", "result"]>,
      AllElementTypesMatch<["target", "values"]>, AllRanksMatch<["values", "positions"]>]> {

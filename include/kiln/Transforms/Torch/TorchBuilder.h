@@ -97,8 +97,6 @@ public:
   /// From a tensor or a number, in the dtype that computes the result if that is complex.
   std::string read(Value value, Complex &out);
 
-  Operation *replaced() const { return op; }
-
   Value value(const Operand &operand);
   Value list(ValueRange elements, Type elementType);
   Value sizeList(const Sizes &sizes);

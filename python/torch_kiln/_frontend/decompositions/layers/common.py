@@ -1,6 +1,7 @@
 """Dropout, padding, batch norm and other layers that need only a few lines."""
 
 from collections.abc import Sequence
+import math
 from typing import Any
 
 import torch
@@ -25,6 +26,21 @@ def _dropout(x: torch.Tensor, p: float, train: bool | None) -> torch.Tensor:
 
 
 expands(aten.dropout.default, _dropout)
+
+
+def _instance_norm(x: torch.Tensor, weight: Any, bias: Any, mean: Any, variance: Any, *rest: Any) -> Any:
+    """PyTorch's own joins the batch to the channels, which takes a copy where those are stored last."""
+    uses_own_statistics, _, eps, _ = rest
+    is_plain = all(y is None or y.dtype == x.dtype for y in (weight, bias)) and x.dtype == torch.float32
+    if mean is not None or variance is not None or not (uses_own_statistics and is_plain):
+        composite = torch._C.DispatchKey.CompositeImplicitAutograd
+        return aten.instance_norm.default._op_dk(composite, x, weight, bias, mean, variance, *rest)
+    batch, channels, *plane = x.shape
+    sizes = batch, channels, math.prod(plane), channels
+    return aten.native_group_norm(x.contiguous(), weight, bias, *sizes, eps)[0]
+
+
+expands(aten.instance_norm.default, _instance_norm)
 
 
 @decomposes(aten.rrelu_with_noise_functional.default)
