@@ -61,6 +61,12 @@ static void simplifyLoops(ContractionGroup &group, bool keepsColumns) {
   llvm::stable_sort(group.reductionLoops, [&](int64_t one, int64_t other) {
     return estimate(lhs.strides[one], 1 << 30) > estimate(lhs.strides[other], 1 << 30);
   });
+  // Only a single loop can be cut into blocks, as a weight's gradient needs for its pixels.
+  Shape joined = group.extents;
+  Loops left = joinLoops(joined, group.reductionLoops, ArrayRef(strides).drop_front());
+  if (left.size() == 1 && group.weight && group.scales.empty() && !group.rhsIsWeight &&
+      !keepsColumns)
+    std::tie(group.extents, group.reductionLoops) = std::tie(joined, left);
 }
 
 /// The instructions that one sum takes, as many as its floats in a row of the LHS.

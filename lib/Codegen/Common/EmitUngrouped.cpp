@@ -20,7 +20,23 @@ static Value emitConcat(const KernelContext &context, tensor::ConcatOp concat) {
   return result.value;
 }
 
+/// The result of an earlier op that holds the elements of `copy` in the same order, or null.
+static Value alreadyStored(Views &views, Value copy) {
+  View view = views.of(copy);
+  Shape shape = views.shape(copy);
+  Operation *producer = view.buffer.value.getDefiningOp();
+  bool isSame = producer && iree::isDispatch(producer) && !iree::updatedTensor(producer) &&
+                view.buffer.type == copy.getType() && view.offset.is(0) &&
+                llvm::equal(view.buffer.shape, shape, areEqual);
+  for (auto [size, own, dense] : llvm::zip(shape, view.strides, contiguousStrides(shape)))
+    isSame &= size.is(1) || areEqual(own, dense);
+  return isSame ? view.buffer.value : Value();
+}
+
 static Value emitLinalg(const KernelContext &context, linalg::LinalgOp op) {
+  if (isCopy(op) && !updatingResult(op.getDpsInits()[0]))
+    if (Value stored = alreadyStored(context.views, op->getResult(0)))
+      return stored;
   std::optional<LoopNest> nest = LoopNest::of(context, op);
   if (!nest)
     return {};

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import make_boxed_func
-from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import TracingContext
 from torch.fx import GraphModule
 
@@ -18,6 +17,7 @@ from .frozen import WithFrozenWeights
 from .graph import CompiledGraph
 from .options import Options
 from .overlaps import guarded
+from .partition import partition
 
 
 def _is_inference(module: GraphModule, examples: Sequence[Any]) -> bool:
@@ -85,7 +85,7 @@ def backend(
         fw_compiler=for_training,
         bw_compiler=for_backward,
         inference_compiler=for_inference,
-        partition_fn=min_cut_rematerialization_partition,
+        partition_fn=partition,
         decompositions=BEFORE_PARTITION,
         keep_inference_input_mutations=_is_inference(module, examples),
     )
