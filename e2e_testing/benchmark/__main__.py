@@ -12,8 +12,8 @@ import torch
 import transformers
 
 from ..models.language import LANGUAGE_MODELS
-from ..models.workloads import WORKLOADS
-from . import figures, generation, machine, narrow, races, report, training
+from ..models.wide import MODELS
+from . import figures, generation, losses, machine, narrow, races, report, training
 from .engines import ENGINES, OURS, WORKER_STACK_FLAG, Subject
 from .timing import CALLS_PER_TURN
 
@@ -22,6 +22,7 @@ SECTIONS = {
     "batch-8": functools.partial(races.fixed_size, 8),
     "dynamic": races.dynamic_length,
     **{x.__name__: x for x in (figures.matmuls, figures.overhead, figures.memory, figures.scaling)},
+    "losses": losses.losses,
     "following": figures.following,
     "large-models": figures.large_models,
     "half": narrow.half,
@@ -34,7 +35,7 @@ PEERS = [name for name in ENGINES if name != OURS]
 
 def _options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m e2e_testing.benchmark", description=__doc__)
-    lists = {"section": SECTIONS, "model": WORKLOADS, "peer": PEERS}
+    lists = {"section": SECTIONS, "model": MODELS, "peer": PEERS}
     for name, choices in {**lists, "language-model": LANGUAGE_MODELS, "weights": generation.WEIGHTS}.items():
         parser.add_argument(f"--{name}", action="append", choices=choices, help="repeatable; all by default")
     parser.add_argument("--turns", type=int, default=8, help=f"of {CALLS_PER_TURN} timed calls each")
@@ -54,7 +55,7 @@ def main() -> None:
     options = _options()
     iree.runtime.flags.parse_flags(WORKER_STACK_FLAG)
     settings = races.Settings(
-        options.model or list(WORKLOADS),
+        options.model or list(MODELS),
         options.peer or PEERS,
         options.turns,
         options.language_model or list(LANGUAGE_MODELS),

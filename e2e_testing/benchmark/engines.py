@@ -13,10 +13,10 @@ import torch
 from torch.export import Dim
 
 import torch_kiln
+from torch_kiln._cli.roofline import run_on_iree
 
 from ..harness import peer
 from ..harness.outcome import quietly
-from .machine import run_on_iree
 
 Call = Callable[[torch.Tensor], Any]
 OURS = "torch-kiln"

@@ -13,9 +13,9 @@ import numpy as np
 import torch
 
 import torch_kiln
+from torch_kiln._cli import roofline
 
 from ..models.workloads import WORKLOADS
-from . import machine
 from .races import Row, Settings
 from .timing import median_seconds, timed
 
@@ -39,7 +39,7 @@ def _bytes_of(model: torch.nn.Module) -> int:
 
 
 def matmuls(settings: Settings) -> Iterator[Row]:
-    peak, operations = machine.multiply_adds()
+    peak, operations = roofline.multiply_adds()
     for rows, depth, columns in _MATMULS:
         layer, x = torch.nn.Linear(depth, columns, bias=False), torch.randn(rows, depth)
         compiled = torch_kiln.compile(layer, (x,))
@@ -57,7 +57,7 @@ def overhead(settings: Settings) -> Iterator[Row]:
 
 def following(settings: Settings) -> Iterator[Row]:
     """The look at the model with which each call starts, when the last call has just emptied the caches."""
-    for name in settings.models:
+    for name in settings.among(WORKLOADS):
         model, example = WORKLOADS[name].load(), WORKLOADS[name].draw_input()
         compiled: Any = torch_kiln.compile(model, (example,))
         compiled(example), compiled(example)
@@ -72,7 +72,7 @@ def following(settings: Settings) -> Iterator[Row]:
 
 
 def memory(settings: Settings) -> Iterator[Row]:
-    for name in settings.models:
+    for name in settings.among(WORKLOADS):
         model, example = WORKLOADS[name].load(), WORKLOADS[name].draw_input()
         with tempfile.TemporaryDirectory(prefix="kiln-benchmark-") as folder:
             files = [Path(folder, "model.kiln"), Path(folder, "input.npy")]

@@ -18,12 +18,12 @@ import torch
 import transformers
 
 import torch_kiln
+from torch_kiln._cli import roofline
 from torch_kiln._runtime.hardware import thread_count
 
 from ..harness.matching import relative_error
 from ..models.language import LANGUAGE_MODELS, SMOLLM2, prose
 from ..models.quantised import recommended, stored_bytes
-from . import machine
 from .llama_cpp import FLASH_ATTENTION, LlamaCpp
 from .races import Row, Settings
 from .timing import median_seconds, timed
@@ -145,7 +145,7 @@ def _measured(name: str, whole: Any, weights: str, settings: Settings) -> Row:
         lm, seconds = timed(_started, model)
         perplexity = _checked_perplexity(lm, model, exact=not bits)
         races = {x: _race(lm, peer, whole.config.vocab_size, job, settings.turns) for x, job in _JOBS.items()}
-        reads, size = machine.memory_reads()
+        reads, size = roofline.memory_reads()
         bandwidth = size / median_seconds({"": reads}, settings.turns)[""]
         figures = {
             "Of memory bandwidth": f"{races['After 16']['ours'] * stored_bytes(model) / bandwidth:.0%}",

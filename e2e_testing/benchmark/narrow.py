@@ -95,7 +95,7 @@ def int8(settings: Settings) -> Iterator[Row]:
 
 
 def half(settings: Settings) -> Iterator[Row]:
-    for name in settings.models:
+    for name in settings.among(WORKLOADS):
         model = loaded(name)
         example = WORKLOADS[name].draw_input()
         calls = {}

@@ -1,5 +1,6 @@
 """Results as Markdown and as a chart."""
 
+import itertools
 import statistics
 from collections.abc import Sequence
 from pathlib import Path
@@ -46,44 +47,37 @@ def markdown(rows: Sequence[Row]) -> str:
         cells = [[x if isinstance(x, str) else _number(x) for x in row.values()] for row in rows]
         return table(list(rows[0]), cells)
     engines = _engines(rows)
-    lines = [
-        [
-            x["model"],
-            *(_number(x["ms"].get(name)) for name in engines),
-            f"{_lead(x):.2f}",
-            f"{x['share_of_peak']:.0%}",
-        ]
-        for x in rows
+    compilers = [
+        name for name in ("torch.compile", OURS) if any(name in x.get("compile_s", ()) for x in rows)
     ]
-    mean = statistics.geometric_mean(map(_lead, rows))
-    lines.append(["Geometric mean", *[""] * len(engines), f"{mean:.2f}", ""])
-    text = table(["Model", *engines, "Lead", "Of peak"], lines)
-    compilers = [name for name in ("torch.compile", OURS) if name in rows[0].get("compile_s", ())]
-    for name in compilers:
-        times = ", ".join(f"{x['model']} {_number(x['compile_s'].get(name))}" for x in rows)
-        text += f"\nSeconds to the first result, {name}: {times}"
-    return text
+    lines = []
+    for is_held_out, group in itertools.groupby(rows, lambda row: row.get("is_held_out", False)):
+        for x in (part := list(group)):
+            times = [_number(x["ms"].get(name)) for name in engines]
+            waits = [_number(x["compile_s"].get(name)) for name in compilers]
+            lines.append([x["model"], *times, f"{_lead(x):.2f}", f"{x['share_of_peak']:.0%}", *waits])
+        title, mean = (
+            "Geometric mean" + ", held out" * is_held_out,
+            statistics.geometric_mean(map(_lead, part)),
+        )
+        lines.append([title, *[""] * len(engines), f"{mean:.2f}", *[""] * (1 + len(compilers))])
+    return table(["Model", *engines, "Lead", "Of peak", *(f"Compile (s), {x}" for x in compilers)], lines)
 
 
 def draw(rows: Sequence[Row], path: Path) -> None:
     import matplotlib.figure
 
-    figure = matplotlib.figure.Figure(figsize=(9, 3.2), layout="constrained")
-    axes, engines = figure.subplots(), _engines(rows)
-    width = 0.84 / len(engines)
-    for place, name in enumerate(engines):
-        speeds = [x["ms"][OURS] / x["ms"].get(name, float("inf")) for x in rows]
-        places = [number + (place + 0.5) * width - 0.42 for number in range(len(rows))]
-        axes.bar(
-            places,
-            speeds,
-            width,
-            label=name,
-            color="#d9480f" if name == OURS else f"C{(0, 2, 4, 9, 7)[place]}",
-        )
-    axes.set_xticks(range(len(rows)), [x["model"] for x in rows])
-    axes.set_ylabel("Speed, as a share of torch-kiln's")
+    figure = matplotlib.figure.Figure(figsize=(9, 3.6), layout="constrained")
+    axes, ranked = figure.subplots(), sorted(rows, key=_lead)
+    for is_held_out, label, colour in ((False, "tuned on", "#d9480f"), (True, "held out", "#1971c2")):
+        places = [place for place, x in enumerate(ranked) if x["is_held_out"] == is_held_out]
+        axes.bar(places, [_lead(ranked[place]) - 1 for place in places], bottom=1, label=label, color=colour)
+    axes.set_xticks(range(len(rows)), [x["model"] for x in ranked], rotation=60, ha="right")
+    axes.set_yscale("log", base=2)
+    axes.yaxis.set_major_formatter("{x:g}")
+    axes.axhline(1, color="black", linewidth=0.6)
+    axes.set_ylabel("Speed over the fastest peer's")
     axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(loc="outside upper center", ncols=len(engines), frameon=False)
+    axes.legend(loc="upper left", frameon=False)
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "kiln"}):
         figure.savefig(path, metadata={"Date": None})

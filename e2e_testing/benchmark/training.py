@@ -47,7 +47,7 @@ def _peak_bytes(name: str, engine: str) -> int:
 
 def training(settings: Settings) -> Iterator[Row]:
     peers = ["eager", *["Inductor"] * ("torch.compile" in settings.peers)]
-    for name in filter(settings.models.__contains__, _TRAINEES):
+    for name in settings.among(_TRAINEES):
         torch.compiler.reset()
         steps = {engine: _started(name, engine) for engine in (*peers, *_OURS)}
         with torch._inductor.config.patch(freezing=False):

@@ -36,9 +36,9 @@ def _divergent(kernel: Any) -> Iterator[str]:
     varying = _varying(kernel)
     for op in operations(kernel):
         steering = op.operands[:3] if op.name == "scf.for" else op.operands
-        if op.regions and varying.intersection(steering):
-            if any(inner.name == "gpu.barrier" for inner in operations(op)):
-                yield f"only some threads reach a barrier in {op.name}"
+        is_divergent = op.regions and varying.intersection(steering)
+        if is_divergent and any(inner.name == "gpu.barrier" for inner in operations(op)):
+            yield f"only some threads reach a barrier in {op.name}"
 
 
 def _shared(op: Any) -> set[Any]:
@@ -57,7 +57,7 @@ def _unpublished(ops: list[Any], written: set[Any], copied: set[Any], problems: 
         elif op.name in _READS and written & _shared(op):
             problems.append(f"{op.name} reads shared memory that was written since the last barrier")
         elif op.name == "scf.for":
-            # A second step follows the first. No loop with a barrier is relied on unless it runs.
+            # The second step meets what the first has left.
             for _ in range(2):
                 written = _unpublished(children(op), written, copied, problems)
         elif op.regions:
@@ -68,7 +68,8 @@ def _unpublished(ops: list[Any], written: set[Any], copied: set[Any], problems: 
 
 def barrier_problems(source: str) -> list[str]:
     problems: list[str] = []
-    for kernel in operations(parsed(source), lambda op: op.name != "func.func"):
+    module = parsed(source)
+    for kernel in operations(module, lambda op: op.name != "func.func"):
         if kernel.name == "func.func" and "translation_info" in kernel.attributes:
             copies = [_shared(x) for x in operations(kernel) if x.name == "nvgpu.device_async_copy"]
             found = list(_divergent(kernel))

@@ -20,6 +20,7 @@ from torch_kiln._compiler.backend import build
 from torch_kiln._runtime import devices, opening
 from torch_kiln._runtime.hardware import cuda_gpus
 
+from .barriers import barrier_problems
 from .spirv import problems_of, shaders_of
 
 
@@ -36,11 +37,13 @@ def pytest_configure(config: pytest.Config) -> None:
 
 @pytest.fixture(autouse=True, scope="session")
 def validated_shaders() -> Iterator[None]:
-    """lavapipe runs SPIR-V that other drivers may reject, so each shader that a test compiles is checked."""
+    """lavapipe runs SPIR-V that other drivers may reject, and hides a missing barrier."""
     compile_module = build.compile_module
 
-    def compile_and_validate(*args: Any) -> bytes:
-        binary = compile_module(*args)
+    def compile_and_validate(source: str, *args: Any) -> bytes:
+        if "address_space<workgroup>" in source and (found := barrier_problems(source)):
+            pytest.fail(f"a GPU kernel's barriers are wrong: {found}")
+        binary = compile_module(source, *args)
         for problems in filter(None, map(problems_of, shaders_of(binary))):
             pytest.fail(f"spirv-val rejects a shader: {problems}")
         return binary

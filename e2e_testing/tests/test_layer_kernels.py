@@ -44,7 +44,8 @@ def test_a_recurrent_layer_is_one_kernel(kind, units, batch, options, is_dynamic
 
     def model(x, hidden):
         hidden = hidden.permute(2, 0, 1)
-        return layer(x if layer.batch_first else x.transpose(0, 1), (hidden, -hidden) if kind is nn.LSTM else hidden)
+        state = (hidden, -hidden) if kind is nn.LSTM else hidden
+        return layer(x if layer.batch_first else x.transpose(0, 1), state)
 
     sizes = [(batch + 1, 9), (1, 1), (19, 40)] if is_dynamic else [(batch, 9)]
     calls = [(torch.randn(count, length, 6), torch.randn(count, units, states)) for count, length in sizes]

@@ -271,10 +271,13 @@ def test_bench_profiles_kernels():
     line = MODELS.splitlines().index("    return (lambda x: (x @ weight).relu()), (torch.ones(8, 64),)") + 1
     assert row["kernel"].startswith("contract_1x8x32x64") and row["line"].endswith(f"kiln_models.py:{line}")
     assert (row["runs"], row["share"]) == (1, 1) and row["ms"] > 0 and row["gflop_per_s"] > 0
+    assert 0 < row["bound_ms"] <= row["ms"] == pytest.approx(row["bound_ms"] + row["lost_ms"], abs=2e-4)
     kiln("compile kiln_models:stateful -o a.kiln")
     np.save("ids.npy", np.arange(6) % 4)
     rows = json.loads(kiln("bench a.kiln ids.npy --profile --json").stdout)
     assert sum(x["share"] for x in rows) == pytest.approx(1, abs=0.01) and not any(x["line"] for x in rows)
+    lost = [x["ms"] - (x["bound_ms"] or 0) for x in rows]
+    assert lost == sorted(lost, reverse=True)
 
 
 def test_doctor(monkeypatch, tmp_path):

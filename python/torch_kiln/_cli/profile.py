@@ -2,11 +2,12 @@
 
 import collections
 import json
+import math
 import statistics
 import subprocess
 import tempfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -28,6 +29,8 @@ class _Origin:
     operations: int = 0
     """On floats, in one run of the kernel, or 0 if a size is dynamic."""
     line: str = ""
+    moved_bytes: int | None = None
+    """Of its tensors, unless a size is dynamic."""
 
 
 def _tool(name: str, *arguments: str) -> str:
@@ -94,17 +97,24 @@ def _origins(code: Code) -> dict[str, _Origin]:
         parts = place.locations if isinstance(place, ir.FusedLoc) else []
         return next(filter(None, map(line_of, parts)), "")
 
+    def bytes_of(values: Iterable[Any]) -> int | None:
+        tensors = [x.type for x in values if isinstance(x.type, ir.RankedTensorType)]
+        if not all(x.has_static_shape for x in tensors):
+            return None
+        return sum(math.prod(x.shape) * max(x.element_type.width // 8, 1) for x in tensors)
+
     module = parsed(zlib.decompress(code.located_source).decode())
     for op in operations(module, lambda op: op.name != "stream.executable"):
         if op.name == "flow.dispatch":
             count = op.attributes.get("kiln.operations")
             line = line_of(op.location) if code.located_source is not code.source else ""
-            origins.setdefault(op.attributes["entry_points"][0].value[-1], _Origin(int(count or 0), line))
+            origin = _Origin(int(count or 0), line, bytes_of({*op.operands, *op.results}))
+            origins.setdefault(op.attributes["entry_points"][0].value[-1], origin)
     return origins
 
 
 def kernel_times(run: Callable[[], Any], runs: int) -> list[dict[str, Any]]:
-    """The slowest first. A kernel's time is its median, times how often a call runs it."""
+    """The greatest loss first. A kernel's time is its median, times how often a call runs it."""
     with observed_calls() as calls:
         run()
     if not calls:
@@ -113,19 +123,28 @@ def kernel_times(run: Callable[[], Any], runs: int) -> list[dict[str, Any]]:
     for event in _events(calls[-1], runs):
         durations[event["key"]].append(event["duration_ns"])
     try:
+        from .roofline import Roofline
+
         origins = _origins(calls[-1][0])
     except ImportError as error:
         raise KilnError(f"profiling needs {error.name}") from None
+    limits = Roofline.measured() if calls[-1][0].target.backend == "cpu" else None
     total = sum(statistics.median(times) * len(times) for times in durations.values())
 
     def row(name: str) -> dict[str, Any]:
         median, count = max(statistics.median(durations[name]), 1), len(durations[name])
         origin = origins.get(name, _Origin())
+        ms, bound = median * count / runs / 1e6, None
+        if limits and origin.moved_bytes is not None:
+            # A kernel can beat its bound, if its data is in a cache or it reads only a part of a table.
+            bound = min(limits.seconds(origin.operations, origin.moved_bytes) * count / runs * 1e3, ms)
         return {
-            **{"kernel": name, "runs": count // runs, "ms": round(median * count / runs / 1e6, 4)},
+            **{"kernel": name, "runs": count // runs, "ms": round(ms, 4)},
+            "bound_ms": None if bound is None else round(bound, 4),
+            "lost_ms": None if bound is None else round(ms - bound, 4),
             "share": round(median * count / max(total, 1), 3),
             "gflop_per_s": round(origin.operations / median, 1) if origin.operations else None,
             "line": origin.line,
         }
 
-    return sorted(map(row, durations), key=lambda row: -row["ms"])
+    return sorted(map(row, durations), key=lambda row: (row["bound_ms"] or 0) - row["ms"])

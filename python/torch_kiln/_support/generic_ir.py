@@ -21,7 +21,10 @@ def printed(module: Any) -> str:
 
 
 def operations(root: Any, enters: Callable[[Any], bool] = lambda op: True) -> list[Any]:
-    """The ops within `root`, outer ones first. It looks into those for which `enters` holds."""
+    """The ops within `root`, outer ones first. It looks into those for which `enters` holds.
+
+    They do not keep `root` alive, so the caller must.
+    """
     found = []
 
     def visit(op: Any) -> Any:

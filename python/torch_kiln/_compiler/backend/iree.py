@@ -52,9 +52,8 @@ def _run(source: str, flags: Sequence[str]) -> bytes:
 
 def _has_control_flow(source: str) -> bool:
     """Outside the kernels."""
-    return any(
-        op.name.startswith("scf.") for op in operations(parsed(source), lambda op: op.name == "func.func")
-    )
+    module = parsed(source)
+    return any(op.name.startswith("scf.") for op in operations(module, lambda op: op.name == "func.func"))
 
 
 def compile_module(source: str, without_locations: str, toolchain: Toolchain, name: str) -> bytes:

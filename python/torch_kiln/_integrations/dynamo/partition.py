@@ -24,7 +24,8 @@ def _images(graph: Graph) -> set[Node]:
     for node in graph.nodes:
         follows = any(x in images and _rank(x) == _rank(node) for x in node.all_input_nodes)
         computes = node.target is operator.getitem or not getattr(node.target, "is_view", True)
-        if _rank(node) in _CHANNELS_LAST and computes and (follows or node.target is aten.convolution.default):
+        starts = node.target is aten.convolution.default
+        if _rank(node) in _CHANNELS_LAST and (starts or (follows and computes)):
             images.add(node)
     return images
 

@@ -1,7 +1,7 @@
 """Dropout, padding, batch norm and other layers that need only a few lines."""
 
-from collections.abc import Sequence
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
