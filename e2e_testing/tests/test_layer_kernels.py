@@ -144,6 +144,22 @@ def test_concatenations_of_many_and_of_mixed_parts():
     checked(model, (torch.randn(2, 3, 4, 5),))
 
 
+def test_transposes():
+    def model(x):
+        return x.permute(0, 2, 3, 1).contiguous(), x[:, 1:, :, ::2].permute(3, 2, 0, 1).contiguous(), x.mT + 0
+
+    assert "transpose" in checked(model, (torch.randn(2, 37, 17, 40),))
+
+
+def test_any_of_many_checks_can_fail():
+    tables = [torch.randn(3 + number, 2) for number in range(60)]
+    fast = torch_kiln.compile(lambda x: [F.embedding(x, table) for table in tables[::-1]], (torch.tensor([2]),))
+    assert_matches(fast(torch.tensor([1])), [table[[1]] for table in tables[::-1]])
+    for index in (3, 30, 62):
+        with pytest.raises(torch_kiln.ExecutionError, match="out of range"):
+            fast(torch.tensor([index]))
+
+
 def test_a_scatter_gathers_its_rows_itself():
     def model(x, edges):
         index = edges[1, :, None].expand(-1, x.size(1))

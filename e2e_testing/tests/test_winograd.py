@@ -90,6 +90,18 @@ def test_filters_that_change_or_are_not_finite():
     assert_like_direct_sums(fast(x, filters), x, filters)
 
 
+@pytest.mark.parametrize(("depth", "stride", "side"), [(3, 1, 14), (2, 2, 31)])
+def test_three_dimensions(depth, stride, side):
+    filters = torch.randn(32, 32, depth, 3, 3) / 32
+
+    def model(x):
+        return F.conv3d(x, filters.to(x.dtype), stride=(stride, 1, 1), padding=1)
+
+    fast = compiled(model, x := torch.randn(2, 32, 4, side, 16))
+    x[1, 3, 2, 5, 5], x[0, 0, 0, 0, 0] = math.nan, math.inf
+    torch.testing.assert_close(fast(x).double(), model(x.double()), rtol=0, atol=1e-4, equal_nan=True)
+
+
 def test_zeros_stay_zeros_beside_other_values():
     model, filters = floats(32)
     x = torch.zeros(1, 24, 24, 32)

@@ -26,28 +26,32 @@ static SmallVector<StringRef> gatherStatus(func::FuncOp function) {
     return &op == results || op.hasAttr(kStatusAttribute);
   });
   ImplicitLocOpBuilder b(function.getLoc(), &standIn);
-  auto number = [&](size_t value) -> Value {
-    return arith::ConstantIntOp::create(b, static_cast<int64_t>(value), 32);
-  };
+  iree::Kernels kernels(function->getParentOfType<ModuleOp>());
   Value status;
-  for (size_t index : llvm::reverse(llvm::seq(flags.size()))) {
-    // IREE would fuse the whole chain into one kernel, with more buffers than it can bind.
-    if (status && (index + 1) % (Target::of(function).maxTensors() - 2) == 0)
-      status = iree::barrier(b, status);
-    Value flag = flags[index];
-    SmallVector<AffineMap> maps(3, b.getEmptyAffineMap());
-    Value empty = tensor::EmptyOp::create(b, flag.getType(), ValueRange());
-    status =
-        linalg::GenericOp::create(
-            b, flag.getType(), ValueRange{flag, status ? status : flag}, empty, maps,
-            ArrayRef<utils::IteratorType>(),
-            [&](OpBuilder &, Location, ValueRange values) {
-              Value passed =
-                  arith::CmpIOp::create(b, arith::CmpIPredicate::eq, values[0], number(0));
-              linalg::YieldOp::create(
-                  b, arith::SelectOp::create(b, passed, values[1], number(index + 1)).getResult());
-            })
-            .getResult(0);
+  // From the last flag, with as many in each kernel as it can bind.
+  for (size_t end = flags.size(); end > 0;) {
+    size_t first = end - std::min(end, kernels.target.maxTensors() - 2);
+    auto type = RankedTensorType::get({}, b.getI32Type());
+    SmallVector<iree::Buffer> inputs;
+    for (Value flag : flags.getArrayRef().slice(first, end - first))
+      inputs.push_back({flag, type, {}});
+    if (status)
+      inputs.push_back({status, type, {}});
+    auto emit = [&](iree::KernelBody &body) {
+      auto number = [&](size_t value) -> Value {
+        return arith::ConstantIntOp::create(body, static_cast<int64_t>(value), 32);
+      };
+      auto read = [&](Value word) { return body.load(body.memory(word), 0, body.getI32Type()); };
+      Value failed = status ? read(status) : number(0);
+      for (size_t index : llvm::reverse(llvm::seq(first, end))) {
+        Value passed =
+            arith::CmpIOp::create(body, arith::CmpIPredicate::eq, read(flags[index]), number(0));
+        failed = arith::SelectOp::create(body, passed, failed, number(index + 1));
+      }
+      body.store(failed, body.memory({}), 0);
+    };
+    status = kernels.dispatch(b, "status", {1}, inputs, iree::Buffer{{}, type, {}}, emit)[0];
+    end = first;
   }
   if (status)
     results->insertOperands(results->getNumOperands(), status);

@@ -30,6 +30,16 @@ static std::optional<ContractionGroup> writerOf(Views &views, tensor::ConcatOp c
   return group->output.strides[group->vectorLoop].is(1) ? group : std::nullopt;
 }
 
+/// The loops of the elementwise op that gives `part`, if nothing else needs that.
+static std::optional<LoopNest> formulaOf(const KernelContext &context, tensor::ConcatOp concat,
+                                         Value part) {
+  auto op = part.getDefiningOp<linalg::GenericOp>();
+  if (!isElementwise(op) || isCopy(op) || !part.hasOneUse() || op->getBlock() != concat->getBlock() ||
+      updatingResult(op.getOutputs()[0]))
+    return std::nullopt;
+  return LoopNest::of(context, op);
+}
+
 namespace {
 struct Copy {
   View from, to;
@@ -73,13 +83,17 @@ SmallVector<Operation *> replaceOnCpu(const KernelContext &context, tensor::Conc
   SmallVector<Copy, 0> copies;
   for (Shape offsets = before; Value part : concat.getInputs()) {
     Shape shape = views.shape(part), strides = contiguousStrides(whole.shape);
+    View to{whole, positionOf(0, strides, offsets), strides};
     Size &offset = offsets[concat.getDim()], next = offset + shape[concat.getDim()];
     if (auto group = writerOf(views, concat, part, whole, offsets)) {
       OpBuilder::InsertionGuard guard(context.b);
       context.b.setLoc(writers.emplace_back(part.getDefiningOp())->getLoc());
       whole.value = emitOnCpu(context, *group)[0];
+    } else if (auto nest = formulaOf(context, concat, part)) {
+      context.b.setLoc(part.getLoc());
+      whole.value = emitLoops(context, *nest, to);
     } else {
-      View from = views.of(part), to{{}, positionOf(0, strides, offsets), strides};
+      View from = views.of(part);
       joinLoops(shape, llvm::to_vector(llvm::seq(std::ssize(shape))), {&from.strides, &strides});
       copies.push_back({from, to, Sweep(shape)});
     }

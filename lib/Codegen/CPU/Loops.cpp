@@ -16,8 +16,11 @@ public:
   LoopCode(const KernelContext &context, LoopNest nest)
       : LoopNest(std::move(nest)), context(context), written(extents.size(), 0) {}
 
-  Value emit() {
-    for (auto [loop, stride] : llvm::zip(outer, contiguousStrides(extentsOf(outer))))
+  Value emit(const std::optional<View> &place) {
+    if (place)
+      std::tie(result, start) = std::tie(place->buffer, place->offset);
+    for (auto [loop, stride] :
+         llvm::zip(outer, place ? place->strides : contiguousStrides(extentsOf(outer))))
       written[loop] = stride;
     join();
     if (inner.empty())
@@ -105,7 +108,7 @@ private:
   }
 
   void write(iree::KernelBody &b, const Shape &at, Value element) const {
-    b.store(element, b.memory({}), positionOf(0, b.import(written), at));
+    b.store(element, b.memory({}), positionOf(b.import(start), b.import(written), at));
   }
 
   void reduceTile(iree::KernelBody &b, Shape at) {
@@ -158,7 +161,8 @@ private:
   }
 
   const KernelContext &context;
-  /// The result's stride for each loop.
+  /// The result's first position, and its stride for each loop.
+  Size start;
   Shape written;
   /// The parallel loop that runs innermost in a reduction, if the reduction's own does not.
   std::optional<int64_t> columns;
@@ -166,8 +170,8 @@ private:
 
 } // namespace
 
-Value emitLoops(const KernelContext &context, LoopNest nest) {
-  return LoopCode(context, std::move(nest)).emit();
+Value emitLoops(const KernelContext &context, LoopNest nest, const std::optional<View> &place) {
+  return LoopCode(context, std::move(nest)).emit(place);
 }
 
 } // namespace kiln

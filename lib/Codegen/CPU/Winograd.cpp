@@ -114,12 +114,21 @@ public:
         others.erase(moving);
       }
     }
+    if (taps.size() == 3) {
+      taps.erase(taps.begin());
+      others.push_back(plane[0]);
+      plane.erase(plane.begin());
+    }
+    for (int64_t loop : group.reductionLoops)
+      if (loop != channel && !llvm::is_contained(taps, loop))
+        slices.push_back(loop);
     batch = others;
     auto isWide = [&](int64_t loop) {
       int64_t extent = group.extents[loop].staticValue();
       return extent >= kFewestChannels && extent % target.lanes() == 0;
     };
-    if (!llvm::isPowerOf2_64(target.lanes()) || group.reductionLoops.size() != 3 ||
+    if (!llvm::isPowerOf2_64(target.lanes()) || slices.size() > 1 ||
+        (!slices.empty() && (isInteger || group.dequantisesWeights() || !group.iterations(slices).isStatic())) ||
         taps.size() != 2 || channel < 0 || !isWide(channel) || !isWide(group.vectorLoop) ||
         !image.strides[group.vectorLoop].is(0) ||
         llvm::any_of(batch, [&](int64_t loop) { return !filter.strides[loop].is(0); }))
@@ -128,7 +137,7 @@ public:
       if (llvm::any_of(batch,
                        [&](int64_t loop) { return !group.inputs[scale].strides[loop].is(0); }))
         return false;
-    channels = group.extents[channel].staticValue();
+    channels = (group.iterations(slices) * group.extents[channel]).staticValue();
     filters = group.extents[group.vectorLoop].staticValue();
     if (isInteger)
       return channels <= kMostIntegerChannels && channels % (2 * target.lanes()) == 0 &&
@@ -248,7 +257,7 @@ private:
       *sizes = asArguments(context.b, *sizes);
     auto emit = [&](iree::KernelBody &b) {
       Shape at(group.extents.size(), 0), sizes = b.import(written.shape);
-      at[channel] = b.item;
+      moveAlong(at, channel, b.item);
       at[group.vectorLoop] = {b, b.enterLoop(0, sizes[2]).getInductionVar()};
       Values elements;
       for (int64_t tap : llvm::seq(9)) {
@@ -263,6 +272,14 @@ private:
     result.value = context.dispatch("winograd_filter", channels, source.buffer, written, emit)[0];
   }
 
+  /// The channels of all slices count as those of one image.
+  void moveAlong(Shape &at, int64_t loop, const Size &index) const {
+    at[loop] = index;
+    if (loop == channel && !slices.empty())
+      std::tie(at[slices[0]], at[loop]) =
+          std::pair(index / group.extents[loop], index % group.extents[loop]);
+  }
+
   /// The index in each loop of the group at which the tile at `place` of the grid starts.
   Shape cornerOf(const Shape &place) const {
     Shape corner(group.extents.size(), 0);
@@ -275,7 +292,7 @@ private:
   /// [tile, channel] matrix.
   Value eachTile(StringRef name, ArrayRef<iree::Buffer> inputs, const iree::Buffer &result,
                  int64_t loop, function_ref<void(VectorCode &, const Shape &, const Size &)> emit) {
-    int64_t width = group.extents[loop].staticValue();
+    int64_t width = loop == channel ? channels : filters;
     int64_t lanes = target.lanes() * (isInteger && loop == channel ? 2 : 1);
     Size items = product(ArrayRef(grid).drop_back());
     return context.dispatch(name, items, inputs, result, [&](iree::KernelBody &b) {
@@ -285,8 +302,8 @@ private:
       code.nested({counts.back(), width / lanes}, {}, [&](const Shape &inner, const Values &) {
         at.back() = inner[0];
         Shape corner = cornerOf(at);
-        corner[loop] = inner[1] * lanes;
-        emit(code, corner, (b.item * counts.back() + inner[0]) * width + corner[loop]);
+        moveAlong(corner, loop, inner[1] * lanes);
+        emit(code, corner, (b.item * counts.back() + inner[0]) * width + inner[1] * lanes);
         return Values();
       });
     })[0];
@@ -308,7 +325,8 @@ private:
     int64_t most = (kMostScratchFloats / (points + 1) - 2 * kCacheLineFloats) / std::max(channels, filters);
     most = std::min(most, kMostTilesPerBlock);
     int64_t threads = target.getThreads(), count = tiles.staticValue();
-    if (count < kFewestTilesPerBlock * threads || most < kFewestTilesPerBlock || !group.rhsIsWeight)
+    if (count < kFewestTilesPerBlock * threads || most < kFewestTilesPerBlock || !group.rhsIsWeight ||
+        count * (channels + filters) < channels * filters)
       return 0;
     int64_t each = llvm::divideCeilSigned(count, llvm::divideCeilSigned(count, most * threads) * threads);
     return each < kFewestTilesPerBlock ? 0 : each;
@@ -323,11 +341,11 @@ private:
       Size stride = pointStride(0), first = b.item * block, count = min(tiles - first, block);
       Value memory = b.scratch((points + 1) * stride.staticValue(), b.getF32Type());
       auto eachVector = [&](int64_t loop, function_ref<void(const Shape &, const Size &)> body) {
-        Size width = group.extents[loop];
+        Size width = loop == channel ? channels : filters;
         code.nested({count, width / code.lanes}, {}, [&](const Shape &at, const Values &) {
           Shape corner = cornerOf(b.unflatten(first + at[0], grid));
-          corner[loop] = at[1] * code.lanes;
-          body(corner, at[0] * width + corner[loop]);
+          moveAlong(corner, loop, at[1] * code.lanes);
+          body(corner, at[0] * width + at[1] * code.lanes);
           return Values();
         });
       };
@@ -447,7 +465,15 @@ static bool isSumOfProducts(const ContractionGroup &group) {
 Value emitWinograd(const KernelContext &context, const ContractionGroup &group) {
   if (!group.rhs || !isSumOfProducts(group))
     return {};
-  Winograd winograd(context, group);
+  // Layers that differ only in their place in a concatenation share their kernels.
+  ContractionGroup shared = group;
+  if (View &view = shared.output; !group.border && view.buffer.type.hasStaticShape() &&
+      !product(view.buffer.shape).sameAs(group.iterations(group.parallelLoops()))) {
+    for (Shape *sizes : {&view.strides, &view.buffer.shape})
+      *sizes = asArguments(context.b, *sizes);
+    view.offset = asArgument(context.b, view.offset);
+  }
+  Winograd winograd(context, shared);
   return winograd.match() ? winograd.emit() : Value();
 }
 

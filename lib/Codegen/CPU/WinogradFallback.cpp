@@ -49,10 +49,13 @@ void sumDirectly(VectorCode &code, const WinogradTile &tile, const ContractionGr
   Size panel = filter / direct.s.nr(), first = filter - filters.firstColumn(panel);
   int64_t terms = direct.s.packing.terms();
   Values zeros(kRows * tile.side, code.splat(group.initial));
+  Shape window{3, 3, group.iterations(loops.slices)};
 
   auto sumChannels = [&](const Size &row, const Shape &tap) {
     Shape starts, at = tile.corner;
     std::tie(at[loops.taps[0]], at[loops.taps[1]]) = std::pair(tap[0], tap[1]);
+    for (int64_t loop : loops.slices)
+      at[loop] = tap[2];
     for (int64_t slot : llvm::seq(std::ssize(zeros))) {
       Shape steps{row + slot / tile.side, slot % tile.side};
       for (auto [loop, step, existing] : llvm::zip(loops.plane, steps, tile.counts))
@@ -74,7 +77,7 @@ void sumDirectly(VectorCode &code, const WinogradTile &tile, const ContractionGr
     return code.repeat(0, direct.group.extents[loops.channel], zeros, addWord);
   };
   code.repeat(0, tile.side / kRows, [&](const Size &group) {
-    Values totals = code.nested({3, 3}, zeros, [&](const Shape &tap, Values soFar) {
+    Values totals = code.nested(window, zeros, [&](const Shape &tap, Values soFar) {
       for (auto [total, part] : llvm::zip(soFar, sumChannels(group * kRows, tap)))
         total = arith::AddFOp::create(b, total, part);
       return soFar;

@@ -7,9 +7,9 @@
 namespace kiln {
 
 /// The loops of a 3 x 3 convolution. Each of `taps` moves the window as its partner in `plane`
-/// does.
+/// does. `slices` has the window's third dimension, if there is one.
 struct ConvolutionLoops {
-  Loops batch, plane, taps;
+  Loops batch, plane, taps, slices;
   int64_t channel = -1;
 };
 

@@ -34,9 +34,15 @@ static Value alreadyStored(Views &views, Value copy) {
 }
 
 static Value emitLinalg(const KernelContext &context, linalg::LinalgOp op) {
-  if (isCopy(op) && !updatingResult(op.getDpsInits()[0]))
-    if (Value stored = alreadyStored(context.views, op->getResult(0)))
-      return stored;
+  if (isCopy(op) && !updatingResult(op.getDpsInits()[0])) {
+    Value copy = op->getResult(0), done = alreadyStored(context.views, copy);
+    iree::Buffer result = context.views.buffer(copy);
+    result.value = {};
+    if (!done && context.target().isCpu())
+      done = emitTransposingOnCpu(context, context.views.of(copy), result.shape, result);
+    if (done)
+      return done;
+  }
   std::optional<LoopNest> nest = LoopNest::of(context, op);
   if (!nest)
     return {};

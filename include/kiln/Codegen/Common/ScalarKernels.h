@@ -117,7 +117,10 @@ Value emitTransposing(const KernelContext &context, const Shape &shape,
                       const iree::Buffer &result,
                       function_ref<Value(iree::KernelBody &, const Shape &at)> element,
                       function_ref<Size(iree::KernelBody &, const Shape &at)> position);
-/// For a CPU.
-Value emitLoops(const KernelContext &context, LoopNest nest);
+/// For a CPU. With `place`, whose strides are for the result's dimensions, it writes there instead.
+Value emitLoops(const KernelContext &context, LoopNest nest, const std::optional<View> &place = {});
+/// Null unless `from`, which has that `shape`, runs along another dimension than its last.
+Value emitTransposingOnCpu(const KernelContext &context, const View &from, Shape shape,
+                           const iree::Buffer &result);
 
 } // namespace kiln
