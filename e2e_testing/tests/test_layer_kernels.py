@@ -144,6 +144,31 @@ def test_concatenations_of_many_and_of_mixed_parts():
     checked(model, (torch.randn(2, 3, 4, 5),))
 
 
+def test_a_scan_fills_its_results_in_place():
+    weight = torch.randn(8, 8) / 3
+
+    def step(state, row):
+        following = (state @ weight + row).tanh()
+        return following, following * 2
+
+    def model(x):
+        return torch._higher_order_ops.scan(step, torch.zeros(3, 8), x)
+
+    kernels = checked(model, (torch.randn(20, 3, 8),))
+    assert "update" in kernels and "pack" not in kernels
+
+
+@pytest.mark.parametrize("is_dynamic", [False, True])
+def test_gradients_through_images_that_are_saved_with_their_channels_last(is_dynamic):
+    model = nn.Sequential(nn.Conv2d(3, 16, 3, 2), nn.Tanh(), nn.GroupNorm(2, 16), nn.Conv2d(16, 4, 3, 2, 1))
+    fast = torch.compile(model, backend="kiln", dynamic=is_dynamic)
+    for size in (9, 12)[: 1 + is_dynamic]:
+        with torch.enable_grad():
+            varied = [x := torch.randn(2, 3, size, 11, requires_grad=True), *model.parameters()]
+            actual, expected = (torch.autograd.grad(f(x).square().mean(), varied) for f in (fast, model))
+        assert_matches(actual, expected)
+
+
 def test_transposes():
     def model(x):
         return x.permute(0, 2, 3, 1).contiguous(), x[:, 1:, :, ::2].permute(3, 2, 0, 1).contiguous(), x.mT + 0
@@ -153,7 +178,9 @@ def test_transposes():
 
 def test_any_of_many_checks_can_fail():
     tables = [torch.randn(3 + number, 2) for number in range(60)]
-    fast = torch_kiln.compile(lambda x: [F.embedding(x, table) for table in tables[::-1]], (torch.tensor([2]),))
+    fast = torch_kiln.compile(
+        lambda x: [F.embedding(x, table) for table in tables[::-1]], (torch.tensor([2]),)
+    )
     assert_matches(fast(torch.tensor([1])), [table[[1]] for table in tables[::-1]])
     for index in (3, 30, 62):
         with pytest.raises(torch_kiln.ExecutionError, match="out of range"):

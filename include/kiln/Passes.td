@@ -40,7 +40,7 @@ def MergeProjections : Pass<"torch-merge-projections", "mlir::func::FuncOp"> {
 }
 
 def KeepWhole : Pass<"torch-keep-whole", "mlir::func::FuncOp"> {
-  let summary = "Mark the attention, and the writes to parts of state, that become ops of the kiln dialect";
+  let summary = "Mark the attention, the top-k and the writes to parts of state that become ops of the kiln dialect";
 }
 
 def FixSizes : Pass<"torch-fix-sizes", "mlir::func::FuncOp"> {
@@ -147,7 +147,7 @@ def StartFromInfinity : Pass<"kiln-start-from-infinity", "mlir::func::FuncOp"> {
 }
 
 def FuseElementwise : CodegenPass<"kiln-fuse-elementwise", "func::FuncOp", ["mlir::affine::AffineDialect"]> {
-  let summary = "Turn named linalg ops into generic ones, and fuse chains of elementwise ops";
+  let summary = "Turn named linalg ops into generic ones, and fuse elementwise ops with each other and into scatters";
 }
 
 def DequantiseInKernels : CodegenPass<"kiln-dequantise-in-kernels", "func::FuncOp"> {
@@ -197,7 +197,7 @@ def KeepSubnormals : CodegenPass<"kiln-keep-subnormals", "ModuleOp", ["kiln::ire
 }
 
 def RuntimeInterface : CodegenPass<"kiln-runtime-interface", "ModuleOp",
-    ["kiln::iree::FlowDialect", "kiln::iree::HalDialect", "kiln::iree::UtilDialect"]> {
+    !listconcat(kernelDialects, ["kiln::iree::HalDialect", "kiln::iree::UtilDialect"])> {
   let summary = "Make one function the module's entry, with the calling convention of an Executable";
   let description = [{
     Unused arguments and empty results go, and weights become named parameters. Checks of tensor

@@ -205,8 +205,8 @@ std::optional<View> Views::through(Value tensor, AffineMap map) {
   // An image that the caller passes with its channels last.
   view.isReordered |= isa<BlockArgument>(tensor) && !isWeight(tensor) && map.getNumDims() >= 4 &&
                       map.isPermutation() && map.getDimPosition(0) == 0 &&
-                      map.getDimPosition(map.getNumDims() - 1) == 1 &&
-                      map.getDimPosition(1) == 2 && map.getDimPosition(2) == 3;
+                      map.getDimPosition(map.getNumDims() - 1) == 1 && map.getDimPosition(1) == 2 &&
+                      map.getDimPosition(2) == 3;
   return view;
 }
 

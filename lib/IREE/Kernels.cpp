@@ -54,7 +54,8 @@ Type KernelBody::stored(Type element) {
 
 Value KernelBody::memory(Value tensor) {
   const Buffer *found = llvm::find_if(buffers, [&](const Buffer &x) { return x.value == tensor; });
-  return found == buffers.end() && tensor == updated ? result(0) : memoryOf(found - buffers.begin());
+  return found == buffers.end() && tensor == updated ? result(0)
+                                                     : memoryOf(found - buffers.begin());
 }
 
 Value KernelBody::result(size_t number) { return memoryOf(inputs + number); }

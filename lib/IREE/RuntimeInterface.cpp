@@ -1,5 +1,5 @@
-#include "kiln/IREE/Kernels.h"
 #include "kiln/Analysis/Views.h"
+#include "kiln/IREE/Kernels.h"
 #include "kiln/Passes.h"
 
 #include "llvm/Support/JSON.h"

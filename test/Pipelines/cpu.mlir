@@ -15,7 +15,7 @@
 // CHECK: "flow.dispatch"{{.*}}@border{{.*}} -> tensor<1x8x8x32xf32>
 // CHECK-NOT: linalg
 // CHECK: "flow.dispatch"{{.*}}@contract_1x36x32x288
-// CHECK: "flow.dispatch"{{.*}}@map{{.*}} -> tensor<1x32x6x6xf32>
+// CHECK: "flow.dispatch"{{.*}}@transpose{{.*}} -> tensor<1x32x6x6xf32>
 // CHECK: vector.fma {{.*}} : vector<8xf32>
 // WIDE: vector.fma {{.*}} : vector<16xf32>
 func.func @forward(%x: !image, %filter: !filter {kiln.weight = "filter"}) -> !image {

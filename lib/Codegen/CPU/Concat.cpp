@@ -1,5 +1,5 @@
-// A concatenation, and any padding after it. Kernels whose results only it reads write them straight
-// into its own. One more kernel copies the other parts.
+// A concatenation, and any padding after it. Kernels whose results only it reads write them
+// straight into its own. One more kernel copies the other parts.
 #include "Tiles.h"
 #include "kiln/Codegen/Common/Emitters.h"
 #include "kiln/Codegen/Common/ScalarKernels.h"
@@ -34,8 +34,8 @@ static std::optional<ContractionGroup> writerOf(Views &views, tensor::ConcatOp c
 static std::optional<LoopNest> formulaOf(const KernelContext &context, tensor::ConcatOp concat,
                                          Value part) {
   auto op = part.getDefiningOp<linalg::GenericOp>();
-  if (!isElementwise(op) || isCopy(op) || !part.hasOneUse() || op->getBlock() != concat->getBlock() ||
-      updatingResult(op.getOutputs()[0]))
+  if (!isElementwise(op) || isCopy(op) || !part.hasOneUse() ||
+      op->getBlock() != concat->getBlock() || updatingResult(op.getOutputs()[0]))
     return std::nullopt;
   return LoopNest::of(context, op);
 }

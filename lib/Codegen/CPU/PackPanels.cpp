@@ -43,8 +43,7 @@ private:
   Value readAcross(const Memory &source, const Size &position, const Size &first) {
     const Size &stride = source.strides[group.vectorLoop];
     if (stride.is(1))
-      return load(source.memref, position + first, 1,
-                  stepsBack ? Value() : mask(columns - first));
+      return load(source.memref, position + first, 1, stepsBack ? Value() : mask(columns - first));
     Values elements;
     for (int64_t lane : llvm::seq(s.lanes)) {
       Size column = stepsBack ? first + lane : min(first + lane, columns - 1);
@@ -125,8 +124,15 @@ static Value emitPacking(const KernelContext &context, TiledGroup tiled, int64_t
   Size items = tiled.s.batches * tiled.s.panels;
   bool stepsBack = tiled.s.columns.isStatic();
   // A weight is packed only once, so its kernel had better be one that others share.
+  OpBuilder::InsertionGuard guard(context.b);
   if (isWeight(source.buffer.value) && source.buffer.type.hasStaticShape()) {
-    for (Shape *sizes : {&tiled.group.extents, &source.strides, &source.buffer.shape, &result.shape})
+    // It could not be hoisted from within a loop.
+    Block *body = source.buffer.value.getParentBlock(), *own = context.b.getInsertionBlock();
+    if (own != body && items.isStatic() && source.offset.isStatic() &&
+        result.type.hasStaticShape() && ShapedType::isStaticShape(staticShape(source.strides)))
+      context.b.setInsertionPoint(body->findAncestorOpInBlock(*own->getParentOp()));
+    for (Shape *sizes :
+         {&tiled.group.extents, &source.strides, &source.buffer.shape, &result.shape})
       *sizes = asArguments(context.b, *sizes);
     for (Size *size : {&tiled.s.panels, &tiled.s.columns, &source.offset})
       *size = asArgument(context.b, *size);

@@ -12,8 +12,8 @@ public:
       : context(context), op(op), inputs(context.views.of(op.getInputs())),
         bias(context.views.of(op.getBias())), initial(context.views.of(op.getInitial())),
         outputs(context.views.buffer(op.getOutputs())), last(context.views.buffer(op.getLast())),
-        steps(outputs.shape[0]), batch(outputs.shape[1]), directions(outputs.shape[2].staticValue()),
-        units(op.units()), width(op.gates() * units) {
+        steps(outputs.shape[0]), batch(outputs.shape[1]),
+        directions(outputs.shape[2].staticValue()), units(op.units()), width(op.gates() * units) {
     outputs.value = last.value = {};
     // A dynamic batch is cut into a few tiles.
     constexpr int64_t kDynamicRows = 8;
@@ -102,7 +102,8 @@ private:
     Value gates = tiles.output.memref = b.scratch(rows * width, b.getF32Type());
     Stage cell{op.getBody(), llvm::to_vector(llvm::seq<int64_t>(op.getBody()->getNumArguments()))};
     code.repeat(0, length, [&](const Size &step) {
-      // Weights that overflow the cache are read back and forth, so that the latest are still there.
+      // Weights that overflow the cache are read back and forth, so that the latest are still
+      // there.
       Size panels = matmul.s.panels;
       code.repeat(0, panels, [&](const Size &number) {
         Size panel = number + step % 2 * (panels - 1 - number * 2);

@@ -30,7 +30,8 @@ Values emitOnCpu(const KernelContext &context, ScanOp op) {
       Scalar total(b, b.load(totals, step[1], wide), term.dtype());
       total = op.getMultiplies() ? total * term : total + term;
       b.store(total, totals, step[1]);
-      b.store(total.to(dtypeOf(element)), b.memory({}), positionOf(0, contiguousStrides(sizes), at));
+      b.store(total.to(dtypeOf(element)), b.memory({}),
+              positionOf(0, contiguousStrides(sizes), at));
       return Values();
     });
   };

@@ -4,7 +4,8 @@
 
 namespace kiln {
 
-/// The rows of a scatter lie where the hardware cannot foresee. So those of a later step are fetched.
+/// The rows of a scatter lie where the hardware cannot foresee. So those of a later step are
+/// fetched.
 constexpr int64_t kStepsAhead = 8, kLongestFetchedRow = 256;
 
 /// Fetches the floats that `block` loads. The loads themselves are left without a use.
@@ -44,9 +45,11 @@ Value emitUpdatesOnCpu(const KernelContext &context, UpdateNest &nest, const Sca
       if (loop == nest.loops.back() && inner && movesRows) {
         OpBuilder::InsertionGuard guard(b);
         IRMapping later = values;
-        Size step = min(Size(b, inner.getInductionVar()) + kStepsAhead, Size(b, inner.getUpperBound()) - 1);
+        Size step =
+            min(Size(b, inner.getInductionVar()) + kStepsAhead, Size(b, inner.getUpperBound()) - 1);
         later.map(nest.loops.end()[-2].getInductionVar(), step.materialize(b));
-        scf::ForOp lines = b.enterLoop(first, min(end, first + kLongestFetchedRow), kCacheLineFloats);
+        scf::ForOp lines =
+            b.enterLoop(first, min(end, first + kLongestFetchedRow), kCacheLineFloats);
         later.map(loop.getInductionVar(), lines.getInductionVar());
         copyStep(later);
         prefetchInstead(b, *lines.getBody());

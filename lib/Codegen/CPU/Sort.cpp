@@ -39,8 +39,8 @@ public:
     b.store(arith::ConstantOp::create(b, b.getZeroAttr(type)), best, 0);
     code.repeat(0, min(count, length), insert);
     code.repeat(count, length, [&](const Size &place) {
-      code.branch(isBelow(keyAt(row, place), b.load(best, count - 1, type)), [&] { insert(place); },
-                  [] {});
+      code.branch(
+          isBelow(keyAt(row, place), b.load(best, count - 1, type)), [&] { insert(place); }, [] {});
     });
   }
 
@@ -85,7 +85,8 @@ public:
       code.branch(differ, distribute, [] {});
       return Values{arith::SelectOp::create(b, differ, to.materialize(b), half[0])};
     };
-    Size sorted(b, code.repeat(0, min(length, 1) * passes, {Size(0).materialize(b)}, sortByDigit)[0]);
+    Size sorted(b,
+                code.repeat(0, min(length, 1) * passes, {Size(0).materialize(b)}, sortByDigit)[0]);
     code.repeat(0, min(count, length), [&](const Size &rank) {
       storeIndex(loadIndex(spare, first + sorted + rank), b.result(0), row * count + rank);
     });
@@ -93,7 +94,9 @@ public:
 
 private:
   Value keyAt(const Size &row, const Size &place) { return readView(b, keys, {row, place}); }
-  Value isBelow(Value x, Value y) { return arith::CmpIOp::create(b, arith::CmpIPredicate::ult, x, y); }
+  Value isBelow(Value x, Value y) {
+    return arith::CmpIOp::create(b, arith::CmpIPredicate::ult, x, y);
+  }
   Size loadIndex(Value memory, const Size &position) {
     Value number = b.load(memory, position, getElementTypeOrSelf(memory));
     return {b, arith::IndexCastOp::create(b, b.getIndexType(), number)};

@@ -2,12 +2,10 @@
 // tile, multiplied as matrices, and transformed back. A tile of side m takes (m + 2)² products in
 // place of 9 m².
 #include "WinogradFallback.h"
+#include "WinogradTransforms.h"
 #include "kiln/Codegen/Common/ScalarKernels.h"
-#include "kiln/Support/Scalar.h"
 
 namespace kiln {
-
-using Matrix = SmallVector<SmallVector<double>, 6>;
 
 /// With fewer, the transforms or the larger filters cost more than is saved.
 constexpr int64_t kFewestChannels = 32, kFewestTiles = 36;
@@ -22,76 +20,7 @@ constexpr int64_t kFewestTilesPerBlock = 12, kMostTilesPerBlock = 48;
 /// sums, which must still fit int32, are four times too large.
 constexpr int64_t kMostIntegerChannels = (1 << 15) / 9;
 
-/// The coefficients of the product of x - root, from the constant one.
-static SmallVector<double> polynomialWith(ArrayRef<double> roots, size_t length) {
-  SmallVector<double> coefficients(length, 0);
-  coefficients[0] = 1;
-  for (double root : roots)
-    for (size_t power : llvm::reverse(llvm::seq(length)))
-      coefficients[power] = (power ? coefficients[power - 1] : 0) - root * coefficients[power];
-  return coefficients;
-}
-
-/// `total` may be null. For integers, `weight` is whole.
-static Value addMultiple(ImplicitLocOpBuilder &b, Value total, Value x, double weight) {
-  Type type = x.getType(), element = getElementTypeOrSelf(type);
-  TypedAttr number = element.isInteger() ? TypedAttr(b.getIntegerAttr(element, std::lround(weight)))
-                                         : b.getFloatAttr(element, weight);
-  if (auto vector = dyn_cast<VectorType>(type))
-    number = DenseElementsAttr::get(vector, Attribute(number));
-  Value factor = arith::ConstantOp::create(b, number);
-  if (total && isa<VectorType>(type) && !element.isInteger())
-    return vector::FMAOp::create(b, x, factor, total);
-  Scalar term = Scalar(b, x, element) * Scalar(b, factor, element);
-  return total ? Scalar(b, total, element) + term : term;
-}
-
-/// matrix * grid * transposed matrix, for a square grid of scalars or vectors, row by row.
-static Values transformed(ImplicitLocOpBuilder &b, const Matrix &matrix, Values grid) {
-  size_t length = matrix[0].size();
-  for (size_t lines : {length, matrix.size()}) {
-    Values next;
-    for (const auto &weights : matrix) {
-      for (size_t line : llvm::seq(lines)) {
-        Value total;
-        for (auto [weight, x] : llvm::zip(weights, ArrayRef(grid).slice(line * length, length)))
-          total = weight == 0 ? total : addMultiple(b, total, x, weight);
-        next.push_back(total);
-      }
-    }
-    grid = next;
-  }
-  return grid;
-}
-
 namespace {
-
-/// Toom-Cook's matrices, which evaluate at the points and at infinity.
-struct Transforms {
-  Transforms() = default;
-  Transforms(int64_t side, double factor) : output(side, SmallVector<double>(side + 2, 0)) {
-    // These lose less precision than 1 and 2.
-    SmallVector<double> points{0, 1, -1};
-    if (side == 4)
-      points = {0, 0.625, -0.625, 1.5, -1.5};
-    for (auto [index, point] : llvm::enumerate(points)) {
-      SmallVector<double> others = points;
-      others.erase(others.begin() + index);
-      input.push_back(polynomialWith(others, side + 2));
-      double scale = factor;
-      for (double other : others)
-        scale /= point - other;
-      filter.push_back({scale, scale * point, scale * point * point});
-      for (double power = 1; auto &row : output)
-        row[index] = std::exchange(power, power * point);
-    }
-    input.push_back(polynomialWith(points, side + 2));
-    filter.push_back({0, 0, factor});
-    output.back().back() = 1;
-  }
-
-  Matrix input, filter, output;
-};
 
 class Winograd : ConvolutionLoops {
 public:
@@ -128,7 +57,8 @@ public:
       return extent >= kFewestChannels && extent % target.lanes() == 0;
     };
     if (!llvm::isPowerOf2_64(target.lanes()) || slices.size() > 1 ||
-        (!slices.empty() && (isInteger || group.dequantisesWeights() || !group.iterations(slices).isStatic())) ||
+        (!slices.empty() &&
+         (isInteger || group.dequantisesWeights() || !group.iterations(slices).isStatic())) ||
         taps.size() != 2 || channel < 0 || !isWide(channel) || !isWide(group.vectorLoop) ||
         !image.strides[group.vectorLoop].is(0) ||
         llvm::any_of(batch, [&](int64_t loop) { return !filter.strides[loop].is(0); }))
@@ -146,7 +76,7 @@ public:
   }
 
   Value emit() {
-    matrices = Transforms(side, isInteger ? 2 : 1);
+    matrices = WinogradTransforms(side, isInteger ? 2 : 1);
     for (int64_t loop : batch)
       grid.push_back(group.extents[loop]);
     for (int64_t loop : plane)
@@ -160,11 +90,12 @@ public:
     iree::Buffer patches = pointBuffer(channels, image.buffer.type.getElementType());
     iree::Buffer products = pointBuffer(filters, group.initial.getType());
     if (!block)
-      patches.value = eachTile("winograd_input", image.buffer, patches, channel,
-                               [&](VectorCode &code, const Shape &corner, const Size &position) {
-                                 transformInput(code, corner, {code.b.memory({}), position,
-                                                 {code.b.import(pointStride(channels))}});
-                               });
+      patches.value = eachTile(
+          "winograd_input", image.buffer, patches, channel,
+          [&](VectorCode &code, const Shape &corner, const Size &position) {
+            transformInput(code, corner,
+                           {code.b.memory({}), position, {code.b.import(pointStride(channels))}});
+          });
     TiledGroup matmul = multiplication(patches, weights, products), direct(group, target);
     direct.s.vectors = isNarrow ? matmul.s.vectors : 1;
     direct.s.panels = ceilDiv(direct.s.columns, direct.s.nr());
@@ -184,8 +115,11 @@ public:
     inputs.push_back(products);
     return eachTile("winograd_output", inputs, group.output.buffer, group.vectorLoop,
                     [&](VectorCode &code, const Shape &corner, const Size &position) {
-                      transformBack(code, corner, {code.b.memory(products.value), position,
-                                     {code.b.import(pointStride(filters))}}, direct);
+                      transformBack(code, corner,
+                                    {code.b.memory(products.value),
+                                     position,
+                                     {code.b.import(pointStride(filters))}},
+                                    direct);
                     });
   }
 
@@ -322,13 +256,15 @@ private:
 
   /// So many tiles go through all three steps in scratch memory. With 0, each step is a kernel.
   int64_t tilesPerBlock() const {
-    int64_t most = (kMostScratchFloats / (points + 1) - 2 * kCacheLineFloats) / std::max(channels, filters);
+    int64_t most =
+        (kMostScratchFloats / (points + 1) - 2 * kCacheLineFloats) / std::max(channels, filters);
     most = std::min(most, kMostTilesPerBlock);
     int64_t threads = target.getThreads(), count = tiles.staticValue();
-    if (count < kFewestTilesPerBlock * threads || most < kFewestTilesPerBlock || !group.rhsIsWeight ||
-        count * (channels + filters) < channels * filters)
+    if (count < kFewestTilesPerBlock * threads || most < kFewestTilesPerBlock ||
+        !group.rhsIsWeight || count * (channels + filters) < channels * filters)
       return 0;
-    int64_t each = llvm::divideCeilSigned(count, llvm::divideCeilSigned(count, most * threads) * threads);
+    int64_t each =
+        llvm::divideCeilSigned(count, llvm::divideCeilSigned(count, most * threads) * threads);
     return each < kFewestTilesPerBlock ? 0 : each;
   }
 
@@ -447,7 +383,7 @@ private:
   const bool isInteger;
 
   int64_t channels = 0, filters = 0, side = 0, points = 0, block = 0;
-  Transforms matrices;
+  WinogradTransforms matrices;
   /// The batch's extents, then the number of tiles along each side of the plane.
   Shape grid;
   Size tiles;
@@ -467,7 +403,8 @@ Value emitWinograd(const KernelContext &context, const ContractionGroup &group) 
     return {};
   // Layers that differ only in their place in a concatenation share their kernels.
   ContractionGroup shared = group;
-  if (View &view = shared.output; !group.border && view.buffer.type.hasStaticShape() &&
+  if (View &view = shared.output;
+      !group.border && view.buffer.type.hasStaticShape() &&
       !product(view.buffer.shape).sameAs(group.iterations(group.parallelLoops()))) {
     for (Shape *sizes : {&view.strides, &view.buffer.shape})
       *sizes = asArguments(context.b, *sizes);

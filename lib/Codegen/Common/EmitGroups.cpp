@@ -46,7 +46,8 @@ struct EmitGroups : impl::EmitGroupsBase<EmitGroups> {
     SmallVector<Operation *> groups;
     DenseSet<Operation *> done;
     getOperation().walk<WalkOrder::PreOrder>([&](Operation *op) {
-      if (!isa<GroupOp, AttentionOp, RecurrenceOp, SortOp, ScanOp>(op) && !(isCpu && isa<tensor::ConcatOp>(op)))
+      if (!isa<GroupOp, AttentionOp, RecurrenceOp, SortOp, ScanOp>(op) &&
+          !(isCpu && isa<tensor::ConcatOp>(op)))
         return WalkResult::advance();
       groups.push_back(op);
       return WalkResult::skip();

@@ -228,8 +228,8 @@ private:
       group.weight = {};
       group.rhsIsWeight = false;
     }
-    // Anything else becomes scalar loops, unless it reduces columns, or that would lose the order in
-    // which a kernel stored its input.
+    // Anything else becomes scalar loops, unless it reduces columns, or that would lose the order
+    // in which a kernel stored its input.
     const View *lead =
         llvm::find_if(group.inputs, [](const View &view) { return view.isReordered; });
     bool sumsColumns = group.reduction && target.isCpu() && !group.reductionLoops.empty() &&
@@ -240,9 +240,9 @@ private:
     lead = lead == group.inputs.end() ? group.inputs.begin() : lead;
     return pickVectorLoop([&](int64_t loop) {
       bool isLong = !needsWholeVectors || group.extents[loop].staticValue() >= target.lanes();
-      return isLong && lead->strides[loop].is(1) && llvm::all_of(group.inputs, [&](const View &view) {
-               return readsWholeVectors(view, loop);
-             });
+      return isLong && lead->strides[loop].is(1) &&
+             llvm::all_of(group.inputs,
+                          [&](const View &view) { return readsWholeVectors(view, loop); });
     });
   }
 

@@ -39,13 +39,16 @@ static void computeInPlace(tensor::ExtractOp read, int64_t &spareTensors) {
     return;
   }
   auto op = dyn_cast<linalg::GenericOp>(producer);
-  auto isPlain = [](AffineMap map) { return map.isProjectedPermutation(/*allowZeroInResults=*/true); };
+  auto isPlain = [](AffineMap map) {
+    return map.isProjectedPermutation(/*allowZeroInResults=*/true);
+  };
   if (!isElementwise(op) || !op.getIndexingMapsArray().back().isIdentity() ||
       !llvm::all_of(op.getIndexingMapsArray(), isPlain) ||
       !llvm::all_of(op.getInputs().getTypes(), llvm::IsaPred<RankedTensorType>) ||
       llvm::any_of(*op.getBody(), [](Operation &inner) { return inner.getNumRegions() > 0; }))
     return;
-  spareTensors -= op.getNumDpsInputs() + llvm::range_size(op.getBody()->getOps<tensor::ExtractOp>());
+  spareTensors -=
+      op.getNumDpsInputs() + llvm::range_size(op.getBody()->getOps<tensor::ExtractOp>());
   if (spareTensors < 0)
     return;
 

@@ -66,8 +66,10 @@ static Value storedValue(const Planner &planner, Value tensor, const Order &orde
     return transpose(planner, tensor, order)->getResult(0);
   Order inner;
   SmallVector<ReassociationIndices> joined;
-  for (const ReassociationIndices &dims : applyPermutation(collapse.getReassociationIndices(), order)) {
-    joined.push_back(llvm::to_vector<2>(llvm::seq(std::ssize(inner), std::ssize(inner) + std::ssize(dims))));
+  for (const ReassociationIndices &dims :
+       applyPermutation(collapse.getReassociationIndices(), order)) {
+    joined.push_back(
+        llvm::to_vector<2>(llvm::seq(std::ssize(inner), std::ssize(inner) + std::ssize(dims))));
     llvm::append_range(inner, dims);
   }
   return tensor::CollapseShapeOp::create(
@@ -94,9 +96,10 @@ static Value padAsStored(const Planner &planner, tensor::PadOp pad) {
   if (order.empty() || !element || pad.getRegion().isAncestor(element.getParentRegion()))
     return {};
   Type type = pad.getType().clone(applyPermutation(pad.getType().getShape(), order));
-  Value stored = tensor::PadOp::create(planner.b, type, storedValue(planner, pad.getSource(), order),
-                                       applyPermutation(pad.getMixedLowPad(), order),
-                                       applyPermutation(pad.getMixedHighPad(), order), element);
+  Value stored =
+      tensor::PadOp::create(planner.b, type, storedValue(planner, pad.getSource(), order),
+                            applyPermutation(pad.getMixedLowPad(), order),
+                            applyPermutation(pad.getMixedHighPad(), order), element);
   return inProgramOrder(planner, stored, order);
 }
 

@@ -3,7 +3,7 @@
 namespace kiln::to_linalg {
 
 Tensor convolve(Builder &b, const Tensor &input, const Tensor &filter, const Window &window,
-                       const Indices &outputs, int64_t groups, Type dtype) {
+                const Indices &outputs, int64_t groups, Type dtype) {
   Size batch = input.size(0), filters = filter.size(0), channels = filter.size(1);
   Indices shape = Indices{batch, filters} + outputs;
   Scalar zero = b.constant(0, dtype);
@@ -135,8 +135,9 @@ static Lowered anyConvolution(Builder &b, Tensor input, Tensor filter, std::opti
         transposedPointwise(b, unspread, filter, window, before, after, stride, groups),
         b.resultDtype());
   if (transposed && !inputZero)
-    if (Tensor result = transposedByPhases(b, unspread, b.widen(given), bias,
-                                           {window.size, stride, dilation}, padding, outputs, groups);
+    if (Tensor result =
+            transposedByPhases(b, unspread, b.widen(given), bias, {window.size, stride, dilation},
+                               padding, outputs, groups);
         result.isPresent())
       return result;
   Indices shape = Indices{input.size(0), filter.size(0)} + outputs;

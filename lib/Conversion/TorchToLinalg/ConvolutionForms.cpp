@@ -130,7 +130,8 @@ Tensor withTapsAsFilters(Builder &b, const Tensor &input, const Tensor &filter,
       filter.size(1).staticValue() < kFewestChannelsLast || taps == 1 || window.stride.back() != 1)
     return {};
   int64_t last = filter.rank() - 1, used = taps * filters;
-  Indices shape = filter.shape().with(0, ceilDiv(used, target.lanes()) * target.lanes()).with(last, 1);
+  Indices shape =
+      filter.shape().with(0, ceilDiv(used, target.lanes()) * target.lanes()).with(last, 1);
   Tensor spread = b.generate(shape, filter.dtype(), [&](const Indices &at) {
     Size number = min(at[0], used - 1);
     return filter.extract(at.with(0, number % filters).with(last, number / filters));

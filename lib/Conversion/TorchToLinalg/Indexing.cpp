@@ -227,7 +227,10 @@ static Lowered indexPut(Builder &b, Tensor input, OptionalTensors indices, Tenso
 
   Update update = accumulates ? Update::Add : Update::Replace;
   bool isWhole = b.isMarked(kWholeAttribute);
-  if (!isWhole && product(index.common).is(1))
+  // A loop that fills a tensor row by row scatters in place, and so copies it only once.
+  bool fills = Target::isForCpu(b.replaced()) &&
+               torch::operatorName(b.replaced()->getParentOp()) == "prim.Loop";
+  if (!isWhole && !fills && product(index.common).is(1))
     return putOne(b, input, index, values, update);
   int64_t rank = std::ssize(index.common);
   Tensor updates = b.generate(index.common + index.others, input.dtype(), [&](const Indices &at) {

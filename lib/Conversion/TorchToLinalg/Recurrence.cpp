@@ -63,7 +63,8 @@ static Lowered recurrence(Builder &b, Tensor inputs, Tensor weight, Tensor bias,
       });
     };
     auto input = arguments(cell->gates), hidden = arguments(cell->gates);
-    YieldOp::create(b, llvm::to_vector_of<Value>(cell->next(input, hidden, arguments(cell->states))));
+    YieldOp::create(b,
+                    llvm::to_vector_of<Value>(cell->next(input, hidden, arguments(cell->states))));
   }
   return {b.wrap(op.getOutputs(), inputs.dtype(), shape),
           b.wrap(op.getLast(), inputs.dtype(), initial.shape())};

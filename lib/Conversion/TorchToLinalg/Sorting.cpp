@@ -118,17 +118,20 @@ static Lowered wholeSort(Builder &b, const Tensor &input, int64_t dim, bool desc
   Ints order = llvm::to_vector(llvm::seq(input.rank()));
   std::swap(order[dim], order.back());
   Tensor rows = b.transpose(input, order);
-  Type key = b.getIntegerType(std::max(input.dtype().getIntOrFloatBitWidth(), 32U), /*isSigned=*/true);
+  Type key =
+      b.getIntegerType(std::max(input.dtype().getIntOrFloatBitWidth(), 32U), /*isSigned=*/true);
   Tensor keys = b.generate(rows.shape(), key, [&](const Indices &at) {
     return descending ? ~keyOf(b, rows[at]) : keyOf(b, rows[at]);
   });
   Indices outer = rows.shape().slice(0, input.rank() - 1), flat{product(outer), count};
   Type index = torch::int64Dtype(b.getContext());
   Value init = b.empty(flat, index);
-  Value sorted = SortOp::create(b, init.getType(), b.reshape(keys, flat.with(1, input.size(dim))), init);
+  Value sorted =
+      SortOp::create(b, init.getType(), b.reshape(keys, flat.with(1, input.size(dim))), init);
   Tensor places = b.transpose(b.reshape(b.wrap(sorted, index, flat), outer + count), order);
-  return {b.generate(places.shape(), input.dtype(),
-                     [&](const Indices &at) { return input.extract(at.with(dim, places[at].toSize())); }),
+  return {b.generate(
+              places.shape(), input.dtype(),
+              [&](const Indices &at) { return input.extract(at.with(dim, places[at].toSize())); }),
           places};
 }
 

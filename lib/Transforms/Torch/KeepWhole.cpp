@@ -45,7 +45,8 @@ static bool isPartialSort(Operation *op) {
       !tensorProblem(op->getOperand(0)).empty())
     return false;
   ArrayRef<int64_t> shape = cast<torch::ValueTensorType>(op->getOperand(0).getType()).getSizes();
-  return !shape.empty() && !llvm::is_contained(shape, 0) && torch::constantInt(op->getOperand(1)) > 1;
+  return !shape.empty() && !llvm::is_contained(shape, 0) &&
+         torch::constantInt(op->getOperand(1)) > 1;
 }
 
 /// Whether `op` replaces some elements of its first operand, at places that are not a mask's.

@@ -29,8 +29,8 @@ private:
 Value halfOf(ImplicitLocOpBuilder &b, Value whole, int64_t shift);
 Value readView(iree::KernelBody &b, const View &view, ArrayRef<Size> indices);
 
-/// Moves what does not change out of a loop that runs at least once. LLVM cannot tell that its stores
-/// leave its inputs alone.
+/// Moves what does not change out of a loop that runs at least once. LLVM cannot tell that its
+/// stores leave its inputs alone.
 void hoistInvariants(scf::ForOp loop);
 
 /// The positions of a shape as a CPU's work items: several whole rows, or a part of one.

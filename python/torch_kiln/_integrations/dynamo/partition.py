@@ -44,7 +44,7 @@ def partition(
         joint, inputs, num_fwd_outputs=num_fwd_outputs, **options
     )
     end, images = forward.graph.output_node(), _images(forward.graph)
-    outputs = list(end.args[0])  # type: ignore[arg-type]
+    outputs: list[Any] = list(end.args[0])  # type: ignore[arg-type]
     saved = {node.name: node for node in backward.graph.find_nodes(op="placeholder")}
     start = next(node for node in backward.graph.nodes if node.op != "placeholder")
     for number, node in enumerate(outputs[num_fwd_outputs:], num_fwd_outputs):

@@ -78,7 +78,7 @@ def _whole_layer(
 ) -> Tensors:
     """One matmul applies the input's weights for all steps and directions."""
     each = len(weights) // directions
-    input_weight, hidden_weight, *biases = (torch.stack(weights[n::each]) for n in range(each))
+    input_weight, hidden_weight, *biases = (torch.stack([*weights[n::each]]) for n in range(each))
     input_bias, hidden_bias = biases if has_biases else [x.new_zeros(hidden_weight.shape[:2])] * 2
     inputs = linear(x, input_weight.flatten(0, 1), input_bias.flatten()).unflatten(2, input_bias.shape)
     outputs, last = _recurrence(inputs, hidden_weight, hidden_bias, torch.stack(list(state)), cell)
