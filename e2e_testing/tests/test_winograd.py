@@ -102,6 +102,18 @@ def test_three_dimensions(depth, stride, side):
     torch.testing.assert_close(fast(x).double(), model(x.double()), rtol=0, atol=1e-4, equal_nan=True)
 
 
+@pytest.mark.parametrize("dilation", [(2, 2), (1, 3)])
+def test_dilation(dilation):
+    filters = torch.randn(48, 32, 3, 3) / 16
+
+    def model(x):
+        return F.conv2d(x, filters.to(x.dtype), padding=dilation, dilation=dilation).relu()
+
+    fast = compiled(model, x := torch.randn(2, 32, 22, 24))
+    x[1, 3, 5, 5] = math.nan
+    torch.testing.assert_close(fast(x).double(), model(x.double()), rtol=0, atol=1e-4, equal_nan=True)
+
+
 def test_zeros_stay_zeros_beside_other_values():
     model, filters = floats(32)
     x = torch.zeros(1, 24, 24, 32)

@@ -32,18 +32,21 @@ Value checkedFlag(cf::AssertOp check) {
                                                                            : Value();
 }
 
+/// With the constants and empty tensors that it needs.
+static void moveToStart(Operation *op, Block *body) {
+  op->moveBefore(body, body->begin());
+  for (Value operand : op->getOperands())
+    if (Operation *producer = operand.getDefiningOp())
+      moveToStart(producer, body);
+}
+
 void lookUpInCopy(Value weight, Operation *copy,
                   function_ref<Shape(ImplicitLocOpBuilder &, const Shape &at)> place) {
-  Block *body = weight.getParentBlock();
   for (Operation *user : llvm::to_vector(weight.getUsers())) {
     auto read = dyn_cast<tensor::ExtractOp>(user);
     if (!read)
       continue;
-    // Its other operands are constants and empty tensors.
-    copy->moveBefore(body, body->begin());
-    for (Value operand : copy->getOperands())
-      if (Operation *producer = operand.getDefiningOp())
-        producer->moveBefore(copy);
+    moveToStart(copy, weight.getParentBlock());
     ImplicitLocOpBuilder b(read.getLoc(), read);
     Shape at = llvm::map_to_vector<4>(read.getIndices(), [&](Value x) { return Size(b, x); });
     SmallVector<Value> operands{copy->getResult(0)};

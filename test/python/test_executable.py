@@ -36,11 +36,11 @@ def test_any_layout_of_input(affine, image):
 
 @pytest.mark.parametrize("threads", [1, 2, 64])
 def test_threads_follow_torch_and_the_affinity(threads, monkeypatch):
-    opened, x = [], torch.randn(300, 300)
+    opened, x = [], torch.randn(1000, 1000)
     monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
     monkeypatch.setattr(hardware, "allowed_cores", lambda: [0, 1, 2])
     monkeypatch.setattr(code, "open_device", lambda *which: opened.append(which[2]) or open_device(*which))
-    for given in (x, x[0, :4]):
+    for given in (x, x[:100]):
         assert_matches(torch_kiln.compile(torch.neg, (given,))(given), -given)
     assert opened == [min(threads, 3), 1]
 

@@ -36,6 +36,7 @@ public:
                                        goesOn, shift);
       keep({b, loop.getResult(0)}, key, place);
     };
+    // The first key is compared with this, though to no effect.
     b.store(arith::ConstantOp::create(b, b.getZeroAttr(type)), best, 0);
     code.repeat(0, min(count, length), insert);
     code.repeat(count, length, [&](const Size &place) {

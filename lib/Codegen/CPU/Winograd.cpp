@@ -398,11 +398,35 @@ static bool isSumOfProducts(const ContractionGroup &group) {
           sumsByteProducts(*group.reduction->body));
 }
 
+/// With a dilation of d, every d-th row and column make up an image with a plain window.
+static void splitByDilation(ContractionGroup &group) {
+  Shape &strides = group.inputs[group.lhs()].strides;
+  for (int64_t tap : group.reductionLoops) {
+    int64_t reach = strides[tap].staticValue(), loop = -1, step = 0;
+    for (int64_t other : group.parallelLoops())
+      if (int64_t own = strides[other].staticValue(); own > step && own <= reach)
+        std::tie(loop, step) = std::pair(other, own);
+    if (!group.extents[tap].is(3) || loop < 0 || reach == step || reach % step != 0 ||
+        !(group.extents[loop] % (reach / step)).is(0))
+      continue;
+    for (Loops &dim : group.resultDims)
+      if (auto *found = llvm::find(dim, loop); found != dim.end())
+        dim.insert(found + 1, std::ssize(group.extents));
+    group.extents[loop] = group.extents[loop] / (reach / step);
+    group.extents.push_back(reach / step);
+    for (View &view : llvm::concat<View>(group.inputs, MutableArrayRef(group.output))) {
+      view.strides.push_back(Size(view.strides[loop]));
+      view.strides[loop] = view.strides[loop] * (reach / step);
+    }
+  }
+}
+
 Value emitWinograd(const KernelContext &context, const ContractionGroup &group) {
   if (!group.rhs || !isSumOfProducts(group))
     return {};
-  // Layers that differ only in their place in a concatenation share their kernels.
   ContractionGroup shared = group;
+  splitByDilation(shared);
+  // Layers that differ only in their place in a concatenation share their kernels.
   if (View &view = shared.output;
       !group.border && view.buffer.type.hasStaticShape() &&
       !product(view.buffer.shape).sameAs(group.iterations(group.parallelLoops()))) {

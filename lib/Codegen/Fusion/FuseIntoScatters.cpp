@@ -48,7 +48,7 @@ static void computeInPlace(tensor::ExtractOp read, int64_t &spareTensors) {
       llvm::any_of(*op.getBody(), [](Operation &inner) { return inner.getNumRegions() > 0; }))
     return;
   spareTensors -=
-      op.getNumDpsInputs() + llvm::range_size(op.getBody()->getOps<tensor::ExtractOp>());
+      op.getNumDpsInputs() + llvm::count_if(*op.getBody(), llvm::IsaPred<tensor::ExtractOp>);
   if (spareTensors < 0)
     return;
 
@@ -81,6 +81,9 @@ static void computeInPlace(tensor::ExtractOp read, int64_t &spareTensors) {
 void fuseIntoScatters(func::FuncOp function) {
   SmallVector<tensor::ExtractOp> updates;
   function.walk([&](tensor::InsertOp write) {
+    // There, the target may be overwritten while the updates still read it.
+    if (write->getParentOfType<scf::WhileOp>())
+      return;
     SmallVector<Value> steps;
     for (auto loop = dyn_cast<scf::ForOp>(write->getParentOp()); loop;
          loop = llvm::hasNItems(*loop->getBlock(), 2) ? dyn_cast<scf::ForOp>(loop->getParentOp())

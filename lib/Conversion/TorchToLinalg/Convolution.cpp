@@ -135,9 +135,8 @@ static Lowered anyConvolution(Builder &b, Tensor input, Tensor filter, std::opti
         transposedPointwise(b, unspread, filter, window, before, after, stride, groups),
         b.resultDtype());
   if (transposed && !inputZero)
-    if (Tensor result =
-            transposedByPhases(b, unspread, b.widen(given), bias, {window.size, stride, dilation},
-                               padding, outputs, groups);
+    if (Tensor result = transposedByPhases(
+            b, unspread, given, bias, {window.size, stride, dilation}, padding, outputs, groups);
         result.isPresent())
       return result;
   Indices shape = Indices{input.size(0), filter.size(0)} + outputs;

@@ -77,6 +77,7 @@ private:
                            runs[dim].first + at[2 + dim]);
         return filter.extract(source);
       });
+      part = b.widen(part);
       auto step = [&](const Indices &at, const Indices &inner, Scalar total) {
         Indices pixel{at[0], at[1], inner[0]}, weight{at[1], at[2]};
         for (int64_t dim : llvm::seq(rank)) {

@@ -228,8 +228,9 @@ static Lowered indexPut(Builder &b, Tensor input, OptionalTensors indices, Tenso
   Update update = accumulates ? Update::Add : Update::Replace;
   bool isWhole = b.isMarked(kWholeAttribute);
   // A loop that fills a tensor row by row scatters in place, and so copies it only once.
-  bool fills = Target::isForCpu(b.replaced()) &&
-               torch::operatorName(b.replaced()->getParentOp()) == "prim.Loop";
+  Operation *op = b.replaced();
+  bool fills = Target::isForCpu(op) && torch::operatorName(op->getParentOp()) == "prim.Loop" &&
+               isa<BlockArgument>(op->getOperand(0)) && op->getOperand(0).hasOneUse();
   if (!isWhole && !fills && product(index.common).is(1))
     return putOne(b, input, index, values, update);
   int64_t rank = std::ssize(index.common);
