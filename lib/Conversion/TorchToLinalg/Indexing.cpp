@@ -227,10 +227,12 @@ static Lowered indexPut(Builder &b, Tensor input, OptionalTensors indices, Tenso
 
   Update update = accumulates ? Update::Add : Update::Replace;
   bool isWhole = b.isMarked(kWholeAttribute);
-  // A loop that fills a tensor row by row scatters in place, and so copies it only once.
+  // A loop that fills a tensor row by row scatters in place, and so copies it only once. Nothing
+  // else may read it: its uses are this op, and the cast that gave `input`.
   Operation *op = b.replaced();
   bool fills = Target::isForCpu(op) && torch::operatorName(op->getParentOp()) == "prim.Loop" &&
-               isa<BlockArgument>(op->getOperand(0)) && op->getOperand(0).hasOneUse();
+               isa<BlockArgument>(op->getOperand(0)) && op->getOperand(0).hasNUses(2) &&
+               Value(input).use_empty();
   if (!isWhole && !fills && product(index.common).is(1))
     return putOne(b, input, index, values, update);
   int64_t rank = std::ssize(index.common);
