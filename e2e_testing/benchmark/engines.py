@@ -1,5 +1,6 @@
 """Each engine turns a model and an example into the call that its users make."""
 
+import copy
 import functools
 import sys
 import tempfile
@@ -44,8 +45,13 @@ class Subject:
         self._folder = tempfile.TemporaryDirectory(prefix="kiln-benchmark-")
         path = str(Path(self._folder.name, "model.onnx"))
         with quietly():
+            # It takes NumPy views of the weights, which an Executable would then check at each call.
             torch.onnx.export(
-                self.model, (self.example,), path, dynamic_shapes=self.dynamic_shapes, verbose=False
+                copy.deepcopy(self.model),
+                (self.example,),
+                path,
+                dynamic_shapes=self.dynamic_shapes,
+                verbose=False,
             )
         return path
 

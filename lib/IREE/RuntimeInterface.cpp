@@ -103,7 +103,7 @@ static double nanosecondsOf(Operation *dispatch) {
 /// Whether other threads would save less time than it takes to wake them, and to wait for them.
 /// A loop waits at each step.
 static bool isSerial(func::FuncOp function) {
-  constexpr double kWakingNanoseconds = 50e3, kStepNanoseconds = 1e6;
+  constexpr double kWakingNanoseconds = 50e3, kStepNanoseconds = 200e3;
   double shared = 0, worthwhile = kWakingNanoseconds;
   function.walk([&](Operation *op) {
     if (isa<scf::WhileOp>(op))

@@ -1,6 +1,7 @@
 """What happens at a call."""
 
 import gc
+import os
 
 import pytest
 import torch
@@ -43,6 +44,17 @@ def test_threads_follow_torch_and_the_affinity(threads, monkeypatch):
     for given in (x, x[:100]):
         assert_matches(torch_kiln.compile(torch.neg, (given,))(given), -given)
     assert opened == [min(threads, 3), 1]
+
+
+def test_a_call_leaves_the_callers_scheduling_policy(monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    monkeypatch.setattr(hardware, "allowed_cores", lambda: [0, 1])
+    x, before, changes = torch.randn(1000, 1000), os.sched_getscheduler(0), []
+    change = os.sched_setscheduler
+    monkeypatch.setattr(os, "sched_setscheduler", lambda *args: changes.append(args[1]) or change(*args))
+    assert_matches(torch_kiln.compile(torch.neg, (x,))(x), -x)
+    assert os.sched_getscheduler(0) == before
+    assert changes == [os.SCHED_BATCH, before] * (before == os.SCHED_OTHER)
 
 
 def test_aligned_inputs_are_not_copied():

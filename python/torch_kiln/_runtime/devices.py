@@ -17,6 +17,7 @@ from .lending import Loan
 
 # Workers that spin start new work sooner than sleeping ones, but keep the caller from a core meanwhile.
 _SPIN_MICROSECONDS = 30
+_NO_PRIORITY = os.sched_param(0)
 LOCAL_MEMORY_FLAG = "--task_worker_local_memory=393216"
 """More than the scratch memory of any kernel. IREE's default is the size of the L2 cache."""
 _ELEMENT_TYPES = {
@@ -54,6 +55,9 @@ class Device:
         """Surrounds all work with the device and its buffers."""
         return contextlib.nullcontext()
 
+    def invoke(self, context: Any, function: Any, arguments: Any, results: Any) -> None:
+        context.invoke(function, arguments, results)
+
     def adopt(self, holder: Any, loan: Loan | None = None) -> None:
         """The attributes of `holder` are freed within `in_use`, on whichever thread drops it."""
         weakref.finalize(holder, self._free, vars(holder), loan).atexit = False
@@ -85,6 +89,24 @@ class Device:
         return self.view(arrays.empty((size,), "uint8")).get_buffer()
 
 
+class _Threads(Device):
+    """The CPU, with IREE's workers."""
+
+    def invoke(self, context: Any, function: Any, arguments: Any, results: Any) -> None:
+        # A caller that took the core of the worker that woke it would spin until that worker ran again,
+        # which takes milliseconds. A batch thread waits for its turn.
+        is_batch = False
+        try:
+            with contextlib.suppress(OSError):
+                if is_batch := os.sched_getscheduler(0) == os.SCHED_OTHER:
+                    os.sched_setscheduler(0, os.SCHED_BATCH, _NO_PRIORITY)
+            context.invoke(function, arguments, results)
+        finally:
+            if is_batch:
+                with contextlib.suppress(OSError):
+                    os.sched_setscheduler(0, os.SCHED_OTHER, _NO_PRIORITY)
+
+
 def cpu_flags(threads: int) -> list[str]:
     spin = f"--task_worker_spin_us={_SPIN_MICROSECONDS}"
     return [spin, f"--task_topology_group_count={threads}", LOCAL_MEMORY_FLAG]
@@ -96,4 +118,4 @@ def new_cpu(threads: int) -> Device:
         return Device(kept_forever(iree.get_driver("local-sync")).create_default_device())
     # A driver reads the flags when it is made.
     iree.flags.parse_flags(*cpu_flags(threads))
-    return Device(kept_forever(iree._binding.create_hal_driver("local-task")).create_default_device())
+    return _Threads(kept_forever(iree._binding.create_hal_driver("local-task")).create_default_device())

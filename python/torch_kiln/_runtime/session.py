@@ -42,5 +42,5 @@ class Session:
 
     def _invoke(self, passed: Sequence[Any]) -> Any:
         results = iree.VmVariantList(len(self._convention.outputs) + 1)
-        self.context.invoke(self._function, argument_list(passed), results)
+        self.device.invoke(self.context, self._function, argument_list(passed), results)
         return results
