@@ -123,8 +123,8 @@ static Value emitPacking(const KernelContext &context, TiledGroup tiled, int64_t
   View &source = tiled.group.inputs[input];
   Size items = tiled.s.batches * tiled.s.panels;
   bool stepsBack = tiled.s.columns.isStatic();
-  // A weight is packed only once, so its kernel had better be one that others share.
   OpBuilder::InsertionGuard guard(context.b);
+  // A weight is packed only once, so its kernel had better be one that others share.
   if (isWeight(source.buffer.value) && source.buffer.type.hasStaticShape()) {
     // It could not be hoisted from within a loop.
     Block *body = source.buffer.value.getParentBlock(), *own = context.b.getInsertionBlock();

@@ -18,7 +18,7 @@ static Scalar sign(Scalar x) {
                                         : x.toBool();
 }
 
-static Scalar sigmoid(Scalar x) { return 1.0 / ((-x).apply<math::ExpOp>() + 1); }
+Scalar sigmoid(Scalar x) { return 1.0 / ((-x).apply<math::ExpOp>() + 1); }
 
 static Scalar isInfinite(Scalar x) {
   return x.isFloat() ? equal(absolute(x), std::numeric_limits<double>::infinity()) : x.isNaN();

@@ -60,4 +60,6 @@ Scalar floorDivide(Scalar lhs, Scalar rhs);
 Scalar floorRemainder(Scalar lhs, Scalar rhs);
 Scalar power(Scalar base, Scalar exponent);
 
+Scalar sigmoid(Scalar x);
+
 } // namespace kiln::to_linalg

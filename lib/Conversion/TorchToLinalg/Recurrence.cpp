@@ -1,5 +1,5 @@
 // The steps of an RNN, GRU or LSTM, as a kiln.recurrence.
-#include "kiln/Conversion/TorchToLinalg/Builder.h"
+#include "Pointwise.h"
 #include "kiln/Dialect/Kiln/Kiln.h"
 
 namespace kiln::to_linalg {
@@ -14,18 +14,17 @@ struct Cell {
   Scalars (*next)(ArrayRef<Scalar> input, ArrayRef<Scalar> hidden, ArrayRef<Scalar> state);
 };
 
-Scalar logistic(Scalar x) { return 1 / ((-x).apply<math::ExpOp>() + 1); }
 Scalar squashed(Scalar x) { return x.apply<math::TanhOp>(); }
 
 Scalars lstm(ArrayRef<Scalar> input, ArrayRef<Scalar> hidden, ArrayRef<Scalar> state) {
   auto gate = [&](size_t number) { return input[number] + hidden[number]; };
-  Scalar kept = logistic(gate(1)) * state[1], admitted = logistic(gate(0));
-  Scalar memory = kept + admitted * squashed(gate(2)), emitted = logistic(gate(3));
+  Scalar kept = sigmoid(gate(1)) * state[1], admitted = sigmoid(gate(0));
+  Scalar memory = kept + admitted * squashed(gate(2)), emitted = sigmoid(gate(3));
   return {emitted * squashed(memory), memory};
 }
 
 Scalars gru(ArrayRef<Scalar> input, ArrayRef<Scalar> hidden, ArrayRef<Scalar> state) {
-  Scalar reset = logistic(input[0] + hidden[0]), keep = logistic(input[1] + hidden[1]);
+  Scalar reset = sigmoid(input[0] + hidden[0]), keep = sigmoid(input[1] + hidden[1]);
   Scalar candidate = squashed(input[2] + reset * hidden[2]);
   return {(state[0] - candidate) * keep + candidate};
 }

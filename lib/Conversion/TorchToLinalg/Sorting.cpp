@@ -101,9 +101,7 @@ struct Sorter {
 } // namespace
 
 /// A number whose bits, without a sign, are in the order of `x`.
-static Scalar keyOf(Builder &b, Scalar x) {
-  unsigned bits = std::max(x.dtype().getIntOrFloatBitWidth(), 32U);
-  Type integer = b.getIntegerType(bits, /*isSigned=*/true);
+static Scalar keyOf(Builder &b, Scalar x, Type integer) {
   Scalar sign = Scalar::lowest(b, integer);
   if (!x.isFloat())
     return x.to(integer) ^ sign;
@@ -121,7 +119,8 @@ static Lowered wholeSort(Builder &b, const Tensor &input, int64_t dim, bool desc
   Type key =
       b.getIntegerType(std::max(input.dtype().getIntOrFloatBitWidth(), 32U), /*isSigned=*/true);
   Tensor keys = b.generate(rows.shape(), key, [&](const Indices &at) {
-    return descending ? ~keyOf(b, rows[at]) : keyOf(b, rows[at]);
+    Scalar rising = keyOf(b, rows[at], key);
+    return descending ? ~rising : rising;
   });
   Indices outer = rows.shape().slice(0, input.rank() - 1), flat{product(outer), count};
   Type index = torch::int64Dtype(b.getContext());

@@ -120,6 +120,7 @@ class Roofline:
     bytes_per_second: float
 
     @classmethod
+    @functools.cache
     def measured(cls) -> "Roofline":
         probes = multiply_adds(), memory_reads()
         return cls(*(count / min(timeit.repeat(call, number=1, repeat=3)) for call, count in probes))
