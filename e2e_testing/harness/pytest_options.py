@@ -1,4 +1,5 @@
 import contextlib
+import ctypes
 import functools
 import gc
 import math
@@ -23,6 +24,8 @@ from torch_kiln._runtime.hardware import cuda_gpus
 from .barriers import barrier_problems
 from .spirv import problems_of, shaders_of
 
+_M_PERTURB = -6
+
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--exhaustive", action="store_true", help="also run the tests that CI only samples")
@@ -33,6 +36,12 @@ def pytest_configure(config: pytest.Config) -> None:
     if "KILN_CACHE_DIR" not in os.environ:
         folder = os.environ["KILN_CACHE_DIR"] = tempfile.mkdtemp(prefix="kiln-cache-")
         config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
+
+
+@pytest.fixture(autouse=True, scope="session")
+def poisoned_memory() -> None:
+    """glibc fills new and freed memory, so that reading either fails every time and not just now and then."""
+    assert ctypes.CDLL(None).mallopt(_M_PERTURB, 0xA5)
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -192,8 +192,8 @@ def test_names_stay_data():
     model.forward = eval(code, {"model": model, "name": name})
     for options in ({}, {"output_type": "tosa"}, {"backend": "reference"}, {"keep_ir": name}):
         assert torch_kiln.verify(model, X, **options)["output"] < 1e-6
-    function = torch_kiln.lower(model, (X,), output_type="linalg", external_weights=True).body.operations[0]
-    assert function.arg_attrs[1]["kiln.weight"].value == name
+    module = torch_kiln.lower(model, (X,), output_type="linalg", external_weights=True)
+    assert module.body.operations[0].arg_attrs[1]["kiln.weight"].value == name
     torch_kiln.compile(model, (X,)).save(f"{name}.kiln")
     tool, *flags = shlex.split(kiln(shlex.join(["compile", f"{name}.kiln", "-o", f"{name}.vmfb"])).stdout)
     subprocess.run([SCRIPTS / tool, *flags, "--output=@result.npy", "--output=@status.npy"], check=True)

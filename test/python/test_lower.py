@@ -65,7 +65,8 @@ def test_kiln_opt_lowers_the_torch_text(output_type):
 
 
 def test_external_weights_are_named_arguments_and_tied_ones_appear_once():
-    function = torch_kiln.lower(Masked(), (IDS,), external_weights=True).body.operations[0]
+    module = torch_kiln.lower(Masked(), (IDS,), external_weights=True)
+    function = module.body.operations[0]
     names = [attributes["kiln.weight"].value for attributes in list(function.arg_attrs)[1:]]
     assert sorted(names) == ["embed.weight", "head.bias", 'mask "é"', "norm.bias", "norm.weight"]
 

@@ -65,8 +65,8 @@ def test_version_1_0_has_int32_in_the_signature_and_the_executable_does_not():
     def model(ids, x):
         return F.embedding(ids, x).argmax(1)
 
-    signature = lower(model, IDS, X, tosa_target="1.0").body.operations[0].type
-    assert str(signature) == "(tensor<2xi32>, tensor<4x3xf32>) -> tensor<2xi32>"
+    module = lower(model, IDS, X, tosa_target="1.0")
+    assert str(module.body.operations[0].type) == "(tensor<2xi32>, tensor<4x3xf32>) -> tensor<2xi32>"
     compiled = torch_mlir.compile(model, (IDS, X), output_type="tosa", backend="cpu", tosa_target="1.0")
     assert_matches(compiled(IDS, X), model(IDS, X))
     with pytest.raises(ArgumentError, match="do not fit int32"):
