@@ -60,15 +60,16 @@ Value KernelBody::memory(Value tensor) {
 
 Value KernelBody::result(size_t number) { return memoryOf(inputs + number); }
 
-Value KernelBody::words(Value tensor) {
-  Operation *elements = memory(tensor).getDefiningOp();
-  auto type = cast<MemRefType>(elements->getResult(0).getType());
+Value KernelBody::words(Value tensor) { return reinterpreted(memory(tensor), getI32Type(), 32); }
+
+Value KernelBody::reinterpreted(Value memory, Type element, int64_t bits) {
+  Operation *elements = memory.getDefiningOp();
+  auto type = cast<MemRefType>(memory.getType());
   InsertionGuard guard(*this);
   setInsertionPoint(start);
   Size count =
       type.hasStaticShape() ? Size(type.getDimSize(0)) : Size(*this, elements->getOperand(2));
-  count = count * type.getElementTypeBitWidth() / 32;
-  return subspan(elements->getOperand(0), count, getI32Type());
+  return subspan(elements->getOperand(0), count / (bits / type.getElementTypeBitWidth()), element);
 }
 
 Value KernelBody::subspan(Value binding, const Size &count, Type element) {
@@ -102,6 +103,11 @@ Value KernelBody::scratch(int64_t count, Type element) {
   MemRefType local = MemRefType::Builder(type).setMemorySpace(CodegenDialect::Space::get(context));
   return memref::MemorySpaceCastOp::create(first, type,
                                            memref::AllocOp::create(first, local, alignment));
+}
+
+void KernelBody::expectWorkgroups(int32_t count) {
+  if (target.getDevice() == Device::Cuda)
+    block->getParentOp()->setAttr("nvvm.minctasm", getI32IntegerAttr(count));
 }
 
 scf::ForOp KernelBody::enterLoop(const Size &first, const Size &end, const Size &step) {
@@ -144,11 +150,48 @@ static llvm::Align alignmentOf(VectorType type) {
       std::min<int64_t>(type.getNumElements() * type.getElementTypeBitWidth() / 8, 16));
 }
 
+SmallVector<Value> bitcast(ImplicitLocOpBuilder &b, ValueRange scalars, Type type) {
+  return llvm::map_to_vector(
+      scalars, [&](Value scalar) { return b.createOrFold<arith::BitcastOp>(type, scalar); });
+}
+
+/// A scalar or a short vector for each word.
+static SmallVector<Value> fromWords(ImplicitLocOpBuilder &b, ValueRange words, Type element) {
+  // IREE has no vectors of bfloat16 for SPIR-V.
+  if (element.isBF16())
+    return bitcast(b, scalarsOf(b, fromWords(b, words, b.getI16Type())), element);
+  if (elementsInWord(element) == 1)
+    return bitcast(b, words, element);
+  return llvm::map_to_vector(words, [&](Value word) -> Value {
+    Value one = vector::FromElementsOp::create(b, VectorType::get(1, word.getType()), word);
+    return vector::BitCastOp::create(b, VectorType::get(elementsInWord(element), element), one);
+  });
+}
+
+/// But it can bind a buffer once more, as vectors of words. Null if the run fills none.
+static VectorType wordsFor(Target target, Value memory, int64_t count, Type element) {
+  int64_t bits = element.getIntOrFloatBitWidth(), words = std::min<int64_t>(count * bits / 32, 4);
+  bool isBound = memory.getDefiningOp()->getName().getStringRef() == "stream.binding.subspan";
+  return target.isVulkan() && isBound && bits >= 8 && bits <= 32 && words > 1
+             ? VectorType::get(words, IntegerType::get(element.getContext(), 32))
+             : nullptr;
+}
+
 SmallVector<Value> KernelBody::loadRun(Value memory, const Size &position, int64_t count,
                                        Type element) {
   if (VectorType type = vectorFor(target, count, element))
     return {vector::LoadOp::create(*this, type, memory, position.materialize(*this),
                                    /*nontemporal=*/false, alignmentOf(type))};
+  if (VectorType type = wordsFor(target, memory, count, element)) {
+    int64_t bits = 32 * type.getNumElements(), each = bits / element.getIntOrFloatBitWidth();
+    Value vectors = reinterpreted(memory, type, bits);
+    Size first = position;
+    peel(first, each);
+    SmallVector<Value> loaded;
+    for (int64_t at : llvm::seq(count / each))
+      loaded.push_back(memref::LoadOp::create(*this, vectors, (first + at).materialize(*this)));
+    return fromWords(*this, scalarsOf(*this, loaded), element);
+  }
   return llvm::map_to_vector(llvm::seq(count),
                              [&](int64_t at) { return load(memory, position + at, element); });
 }
@@ -163,10 +206,41 @@ SmallVector<Value> scalarsOf(ImplicitLocOpBuilder &b, ValueRange values) {
   return scalars;
 }
 
+SmallVector<Value> asWords(ImplicitLocOpBuilder &b, ValueRange elements) {
+  SmallVector<Value> words;
+  for (int64_t count = elementsInWord(elements[0].getType()); !elements.empty();
+       elements = elements.drop_front(count)) {
+    if (count == 1) {
+      words.push_back(b.createOrFold<arith::BitcastOp>(b.getI32Type(), elements[0]));
+      continue;
+    }
+    Value parts = vector::FromElementsOp::create(b, VectorType::get(count, elements[0].getType()),
+                                                 elements.take_front(count));
+    Value word = vector::BitCastOp::create(b, VectorType::get(1, b.getI32Type()), parts);
+    words.push_back(vector::ExtractOp::create(b, word, 0));
+  }
+  return words;
+}
+
 void KernelBody::storeRun(ValueRange elements, Value memory, const Size &position) {
   if (VectorType type = vectorFor(target, std::ssize(elements), elements[0].getType())) {
     vector::StoreOp::create(*this, vector::FromElementsOp::create(*this, type, elements), memory,
                             position.materialize(*this), /*nontemporal=*/false, alignmentOf(type));
+    return;
+  }
+  Type element = elements[0].getType();
+  if (VectorType type = wordsFor(target, memory, std::ssize(elements), element)) {
+    int64_t bits = 32 * type.getNumElements();
+    Value vectors = reinterpreted(memory, type, bits);
+    Size at = position;
+    peel(at, bits / element.getIntOrFloatBitWidth());
+    SmallVector<Value> words = asWords(
+        *this, element.isBF16() ? ValueRange(bitcast(*this, elements, getI16Type())) : elements);
+    for (ArrayRef rest = words; !rest.empty(); rest = rest.drop_front(type.getNumElements())) {
+      Value vector =
+          vector::FromElementsOp::create(*this, type, rest.take_front(type.getNumElements()));
+      memref::StoreOp::create(*this, vector, vectors, std::exchange(at, at + 1).materialize(*this));
+    }
     return;
   }
   for (int64_t at : llvm::seq(std::ssize(elements)))

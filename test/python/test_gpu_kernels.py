@@ -1,16 +1,19 @@
-"""Scatters, transposes and int4 weights. Vulkan runs on whatever device there is, and PTX is interpreted."""
+"""The smaller GPU kernels. Vulkan runs on whatever device there is, and PTX is interpreted."""
 
 import re
 import zlib
 
 import pytest
 import torch
+import torch.nn.functional as F
+from torch import nn
 from torch.export import Dim
 
 import torch_kiln
 from e2e_testing.harness.cuda_stand_in import assert_interpreted_match
 from e2e_testing.harness.matching import assert_matches
 from e2e_testing.harness.ptx import assemble
+from e2e_testing.harness.spirv import disassembled, shaders_of
 
 GPUS = ["vulkan", "ptx", pytest.param("cuda", marks=pytest.mark.cuda)]
 
@@ -93,3 +96,68 @@ def test_int4_weights_take_half_a_byte(lowest, rows, group, gpu):
 
     weights = checked(gpu, model, [torch.randn(rows, 384)])._main_program().code.parameters.values()
     assert sum(x.nbytes for x in weights) == levels.nbytes // 2 + scales.nbytes
+
+
+def whole_numbers(*shape, dtype=torch.float32):
+    return torch.randint(-2, 3, shape).to(dtype)
+
+
+@pytest.mark.parametrize("gpu", GPUS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.int8], ids=str)
+def test_few_rows_stream_their_weights(dtype, gpu):
+    """With K ragged, a last column that has no neighbours, and matrices that are no weights."""
+    tall, ragged = whole_numbers(128, 4227, dtype=dtype), whole_numbers(1100, 9, dtype=dtype)
+    multiply = torch._int_mm if dtype == torch.int8 else torch.mm
+
+    def model(x, y):
+        return multiply(x[:2, :128], tall) + 1, multiply(x, ragged).relu(), multiply(x[:1], y.T)
+
+    operands = whole_numbers(3, 1100, dtype=dtype), whole_numbers(5, 1100, dtype=dtype)
+    assert kernels_of(checked(gpu, model, operands)) == ["matrix_vector"] * 3
+
+
+@pytest.mark.parametrize("gpu", GPUS)
+@pytest.mark.parametrize(("dtype", "channels"), [(torch.float32, 22), (torch.float16, 40)], ids=str)
+def test_a_depthwise_convolution_runs_within_the_next_one(dtype, channels, gpu):
+    shapes = (channels, 8, 1, 1), (channels, 1, 3, 3), (13, channels, 1, 1)
+    widening, depthwise, narrowing = (whole_numbers(*shape, dtype=dtype) for shape in shapes)
+
+    def model(x):
+        wide = F.conv2d(x, widening).clamp(-2, 2)
+        return F.conv2d(F.conv2d(wide, depthwise, None, 2, 1, groups=channels).relu(), narrowing).amax(1)
+
+    calls = [[whole_numbers(batch, 8, 13, 17, dtype=dtype)] for batch in (2, 3)]
+    assert "window" in kernels_of(checked(gpu, model, *calls, dynamic_shapes=({0: Dim("n")},)))
+
+
+@pytest.mark.parametrize("gpu", GPUS)
+@pytest.mark.parametrize(("dtype", "columns"), [(torch.float32, 45), (torch.float16, 96)], ids=str)
+@pytest.mark.parametrize("keeps_sums", [False, True])
+def test_a_norm_adds_up_the_parts_of_k(keeps_sums, dtype, columns, gpu):
+    weight, norm = whole_numbers(16400, columns, dtype=dtype), nn.LayerNorm(columns, dtype=dtype)
+
+    def model(x, residual):
+        sums = x @ weight + residual
+        return (norm(sums), sums * 2) if keeps_sums else norm(sums)
+
+    operands = whole_numbers(5, 16400, dtype=dtype), whole_numbers(5, columns, dtype=dtype)
+    assert kernels_of(checked(gpu, model, operands))[1] == "add_parts_of_rows"
+
+
+@pytest.mark.parametrize("gpu", GPUS)
+def test_a_reduction_with_few_results_is_one_kernel(gpu):
+    def model(x):
+        return x.amax((0, 2)), x.sum(0, dtype=torch.int32), x.float().sum((0, 2))
+
+    assert kernels_of(checked(gpu, model, [whole_numbers(131, 3, 7, dtype=torch.int32)])) == ["reduce"] * 3
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+def test_shaders_read_and_write_16_bytes_at_once(dtype):
+    def model(x):
+        return x[:1] @ x.T, x.softmax(1)
+
+    compiled = checked("vulkan", model, [whole_numbers(5, 2048, dtype=dtype)])
+    shaders = [disassembled(x) for x in shaders_of(bytes(compiled._main_program().code.binary))]
+    assert all("OpLoad %v4uint" in text for text in shaders)
+    assert any("OpCompositeConstruct %v4uint" in text for text in shaders)

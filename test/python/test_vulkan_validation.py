@@ -16,6 +16,7 @@ from e2e_testing.harness.matching import assert_matches
 KERNELS = [
     *("matmul_cooperative8_f16", "matmul_f32", "add_parts", "reduce_runs", "row_reduction", "update", "put"),
     *("flash_attention_cooperative8_f16", "flash_attention_f32", "join_attention"),
+    *("matmul_cooperative8_i8", "matrix_vector", "window_matmul_cooperative8_f16", "add_parts_of_rows"),
 ]
 
 
@@ -23,7 +24,13 @@ def families(rows, image, cache, index):
     """With odd sizes, and whole numbers wherever float16 sums them."""
     cache[:, :, index] = rows[:2, :20] / 4
     query, keys = cache[:, :, :3], cache.half()
+    wide = F.conv2d(image.half(), image[:8, :, :1, :1].half()).clamp(-2, 2)
+    depthwise = F.conv2d(wide, image[:8, :1, :3, :3].half(), groups=8)
     return (
+        torch._int_mm(rows.to(torch.int8), rows.to(torch.int8).T),
+        rows[:3] @ rows.T,
+        F.conv2d(depthwise, image[:, 0, :8, :1, None].half()),
+        F.layer_norm(rows.repeat(1, 5)[:6] @ rows.repeat(1, 5).T, (37,)),
         rows.half() @ rows.half().T,
         rows[:5] @ rows.T,
         F.conv2d(image.half(), image[:, :, :3, :3].half(), stride=2, padding=1),

@@ -19,8 +19,8 @@ public:
   /// Bools are widened and narrowed on the way.
   Value load(Value memory, const Size &position, Type element);
   void store(Value element, Value memory, const Size &position);
-  /// The same for `count` elements in a row, a power of two that divides `position`. On CUDA each
-  /// 16 bytes take one instruction, and `loadRun` gives one vector.
+  /// The same for `count` elements in a row, a power of two that divides `position`. Each 16 bytes
+  /// take one instruction, but for Vulkan's shared memory. `loadRun` may give vectors.
   SmallVector<Value> loadRun(Value memory, const Size &position, int64_t count, Type element);
   void storeRun(ValueRange elements, Value memory, const Size &position);
   /// A number that the host computed.
@@ -36,6 +36,8 @@ public:
   Value isBelow(const Size &lhs, const Size &rhs);
   /// Builds a branch, and goes on where `lhs` is below `rhs`.
   scf::IfOp enterIfBelow(const Size &lhs, const Size &rhs);
+  /// On CUDA: a thread may take as many registers as leave room for so many on a multiprocessor.
+  void expectWorkgroups(int32_t count);
   /// Builds ops that come before all of the kernel's loops.
   ImplicitLocOpBuilder atStart() { return {getLoc(), start}; }
 
@@ -48,6 +50,8 @@ private:
   KernelBody(Location loc, Block *block, ArrayRef<Buffer> buffers, size_t inputs, Target target);
   Type stored(Type element);
   Value memoryOf(size_t buffer);
+  /// The same binding, with wider elements of so many bits.
+  Value reinterpreted(Value memory, Type element, int64_t bits);
   Value subspan(Value binding, const Size &count, Type element);
   /// Replaces the arguments for the host's numbers with one for a table of them.
   void readNumbersFromTable();
@@ -97,6 +101,11 @@ private:
 
 /// With each vector taken apart.
 SmallVector<Value> scalarsOf(ImplicitLocOpBuilder &b, ValueRange values);
+
+SmallVector<Value> bitcast(ImplicitLocOpBuilder &b, ValueRange scalars, Type type);
+inline int64_t elementsInWord(Type element) { return 32 / element.getIntOrFloatBitWidth(); }
+/// The bits of the elements, which fill whole words, as i32.
+SmallVector<Value> asWords(ImplicitLocOpBuilder &b, ValueRange elements);
 
 inline int64_t bytesOfElement(RankedTensorType type) {
   Type element = type.getElementType();

@@ -16,6 +16,7 @@ def Kiln_Target : AttrDef<Kiln_Dialect, "Target"> {
     EnumParameter<Kiln_Device>:$device,
     // A CPU's architecture and instruction sets, by Linux's names. A GPU's dtypes, "shuffle", "fma", "async_copy",
     // "float_atomics", and its kind of tensor cores: "mma_sync", "cooperative_matrix" of 16 by 16, or "cooperative_matrix8".
+    // For cooperative matrices of int8, "cooperative_bytes8", 16 or 32, which is their K.
     OptionalParameter<"mlir::ArrayAttr">:$features,
     // Of one kernel.
     Kiln_Count<"16">:$max_buffers,

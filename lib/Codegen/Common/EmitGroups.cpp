@@ -34,6 +34,11 @@ static Values emitGroup(const KernelContext &context, Operation *planned) {
     return onCpu(DepthFirstGroup::of(views, parts));
   case GroupKind::Projections:
     return onCpu(ProjectionsGroup::of(views, parts, op.getYielded()));
+  case GroupKind::Prologue: {
+    std::optional<PrologueGroup> group =
+        context.target().isCpu() ? std::nullopt : PrologueGroup::of(views, parts, op.getYielded());
+    return group ? emitOnGpu(context, *group) : Values();
+  }
   }
   return {};
 }

@@ -3,6 +3,7 @@
 #include "kiln/Codegen/Fusion/Attention.h"
 #include "kiln/Codegen/Fusion/DepthFirst.h"
 #include "kiln/Codegen/Fusion/Projections.h"
+#include "kiln/Codegen/Fusion/Prologue.h"
 #include "kiln/Codegen/GPU/Schedule.h"
 
 #include <map>
@@ -141,6 +142,19 @@ static std::optional<Fusion> fuseProjections(const Planner &planner, GroupOp roo
   return parts.size() > 1 ? std::optional(fusion) : std::nullopt;
 }
 
+/// `root` and its first reader. Any other reader then comes after both.
+static std::optional<Fusion> fusePrologue(const Planner &planner, GroupOp root) {
+  SetVector<Operation *> readers = readersOf(root.getResult(0));
+  if (readers.empty())
+    return std::nullopt;
+  auto first =
+      dyn_cast<GroupOp>(*llvm::min_element(readers, std::mem_fn(&Operation::isBeforeInBlock)));
+  ValueRange yielded = readers.size() > 1 ? root.getResults() : ValueRange();
+  if (!first || !PrologueGroup::of(planner.views, {root, first}, yielded))
+    return std::nullopt;
+  return Fusion{GroupKind::Prologue, {root, first}};
+}
+
 namespace {
 template <typename Root> struct FusionRule {
   std::optional<Fusion> (*match)(const Planner &, Root);
@@ -158,6 +172,7 @@ constexpr FusionRule<GroupOp> kRulesForGroups[] = {
     {fuseChain<DepthFirstGroup, GroupKind::DepthFirst, 3>, true, false},
     {fuseChain<DepthFirstGroup, GroupKind::DepthFirst, 2>, true, false},
     {fuseProjections, true, false},
+    {fusePrologue, false, true},
 };
 
 std::optional<Fusion> findFusion(const Planner &planner, Operation *root) {

@@ -287,8 +287,8 @@ private:
       Size key = first + columnOf(index, s.keys);
       Scalar score = scalar(scores[index]) * a.scale;
       if (a.mask)
-        score =
-            score + scalar(readView(b, *a.mask, {own[0], own[1], own[2], min(key, endKey - 1)}));
+        score = score + scalar(readView(b, *a.mask, {own[0], own[1], own[2], min(key, endKey - 1)}))
+                            .to(score.dtype());
       scores[index] = score = scalar(b.isBelow(key, end)).select(score, number(-kInfinity));
       highest = higher(highest, score);
     }

@@ -72,11 +72,8 @@ static Loops joined(ContractionGroup &group, const Loops &loops) {
   return joinLoops(group.extents, loops, strides);
 }
 
-using Totals = function_ref<Values(const GroupCode &, const Shape &at, int64_t length)>;
-
 /// With a thread for each run of the result, and each element of its border.
-static Value emitRuns(const KernelContext &context, StringRef name, const ContractionGroup &group,
-                      Totals totals) {
+static Value emitRuns(const KernelContext &context, StringRef name, const ContractionGroup &group) {
   int64_t length = runLength(group.extents[group.vectorLoop], kChunkWords);
   Size runs = group.iterations(group.parallelLoops()) / length;
   auto emit = [&](iree::KernelBody &b) {
@@ -88,44 +85,36 @@ static Value emitRuns(const KernelContext &context, StringRef name, const Contra
       b.setInsertionPointToStart(isInside.thenBlock());
     }
     Shape at = code.moved(code.origin(), group.parallelLoops(), b.item * length);
-    code.finish(at, totals(code, at, length));
+    code.finish(at, code.totals(at, length));
   };
   return dispatchThreads(context, name, runs + borderCount(group), group.buffers(),
                          group.output.buffer, emit)[0];
 }
 
-/// Totals that start from the group's initial value, and take `count` steps.
-static Values reduced(const GroupCode &code, int64_t length, const Size &count,
-                      function_ref<Values(const Size &, Values)> next) {
-  iree::KernelBody &b = code.b;
-  auto body = [&](OpBuilder &, Location, Value index, ValueRange totals) {
-    scf::YieldOp::create(b, next(Size(b, index), totals));
-  };
-  return scf::ForOp::create(b, Size(0).materialize(b), b.import(count).materialize(b),
-                            Size(1).materialize(b),
-                            Values(length, arith::ConstantOp::create(b, code.group.initial)), body)
-      .getResults();
-}
-
-static Value emitWithoutTiles(const KernelContext &context, ContractionGroup group) {
+/// Neighbouring threads then read neighbouring weights.
+static ContractionGroup packedForRuns(const KernelContext &context, ContractionGroup group) {
   if (group.rhs)
     packWeight(context, group,
                llvm::to_vector(llvm::concat<int64_t>(group.reductionLoops, group.parallelLoops())));
-  StringRef name = group.reduction ? "reduce_runs" : "map_runs";
-  Size steps = group.iterations(group.reductionLoops);
-  return emitRuns(
-      context, name, group, [&](const GroupCode &code, const Shape &at, int64_t length) {
-        if (!group.reduction)
-          return Values(length);
-        return reduced(code, length, steps, [&](const Size &step, const Values &totals) {
-          return code.evaluateRun(*group.reduction, code.moved(at, group.reductionLoops, step),
-                                  totals);
-        });
-      });
+  return group;
 }
 
-static Value emitInParts(const KernelContext &context, ContractionGroup group,
-                         const GpuSchedule &s) {
+static void packForTiles(const KernelContext &context, ContractionGroup &group, GpuSchedule &s) {
+  sortReduction(group);
+  const View &rhs = group.inputs[*group.rhs];
+  int64_t k = group.reductionLoops.back();
+  std::optional<int64_t> lowest = lowestNibble(rhs.buffer.value);
+  bool asNibbles = lowest && isMultiple(group.extents[k], 2) && !rhs.strides[k].is(0);
+  Loops order = llvm::to_vector(llvm::concat<int64_t>(group.parallelLoops(), group.reductionLoops));
+  if (packWeight(context, group, order, asNibbles) && asNibbles)
+    s.lowestNibble = lowest;
+  for (Loops *loops : {&s.batchLoops, &s.rowLoops, &s.columnLoops, &group.reductionLoops})
+    *loops = joined(group, *loops);
+}
+
+/// Builds the kernel for the parts of K. Returns the group that adds them up, with the epilogue.
+static ContractionGroup emitParts(const KernelContext &context, ContractionGroup group,
+                                  const GpuSchedule &s) {
   // The parts are one more loop, and their sums are stored without a border.
   ContractionGroup parts = group;
   Size count = 1;
@@ -147,33 +136,37 @@ static Value emitInParts(const KernelContext &context, ContractionGroup group,
   }
   parts.output.buffer.value = emitGpuTiles(context, parts, s);
 
-  int64_t sums = std::ssize(group.inputs);
+  group.reduction = {nullptr, {std::ssize(group.inputs)}};
+  group.reductionLoops = {std::ssize(group.extents) - 1};
   group.inputs.push_back(parts.output);
-  group.reduction->sources = {sums};
-  return emitRuns(
-      context, "add_parts", group, [&](const GroupCode &code, Shape at, int64_t length) {
-        return reduced(code, length, s.parts, [&](const Size &part, const Values &totals) {
-          at.back() = part;
-          return added(code.b, totals, code.read(sums, at, length));
-        });
-      });
+  return group;
 }
 
-Values emitOnGpu(const KernelContext &context, ContractionGroup group) {
-  std::optional<GpuSchedule> s = GpuSchedule::of(group, context.target());
+static Value emitProducts(const KernelContext &context, ContractionGroup group, GpuSchedule s) {
+  packForTiles(context, group, s);
+  return s.isMatrixVector ? emitMatrixVector(context, group, s)
+         : s.parts.is(1)  ? emitGpuTiles(context, group, s)
+                          : emitRuns(context, "add_parts", emitParts(context, group, s));
+}
+
+Values emitOnGpu(const KernelContext &context, const ContractionGroup &group) {
+  if (std::optional<GpuSchedule> s = GpuSchedule::of(group, context.target()))
+    return {emitProducts(context, group, *s)};
+  return {emitRuns(context, group.reduction ? "reduce_runs" : "map_runs",
+                   packedForRuns(context, group))};
+}
+
+Values emitOnGpu(const KernelContext &context, PrologueGroup group) {
+  if (group.matmul) {
+    ContractionGroup prologue = packedForRuns(context, group.producer);
+    std::optional<GpuSchedule> s = GpuSchedule::of(*group.matmul, context.target(), &prologue);
+    return s ? Values{emitProducts(context, *group.matmul, *s)} : Values();
+  }
+  std::optional<GpuSchedule> s = GpuSchedule::of(group.producer, context.target());
   if (!s)
-    return {emitWithoutTiles(context, group)};
-  sortReduction(group);
-  const View &rhs = group.inputs[*group.rhs];
-  int64_t k = group.reductionLoops.back();
-  std::optional<int64_t> lowest = lowestNibble(rhs.buffer.value);
-  bool asNibbles = lowest && isMultiple(group.extents[k], 2) && !rhs.strides[k].is(0);
-  Loops order = llvm::to_vector(llvm::concat<int64_t>(group.parallelLoops(), group.reductionLoops));
-  if (packWeight(context, group, order, asNibbles) && asNibbles)
-    s->lowestNibble = lowest;
-  for (Loops *loops : {&s->batchLoops, &s->rowLoops, &s->columnLoops, &group.reductionLoops})
-    *loops = joined(group, *loops);
-  return {s->parts.is(1) ? emitGpuTiles(context, group, *s) : emitInParts(context, group, *s)};
+    return {};
+  packForTiles(context, group.producer, *s);
+  return emitRowsOfParts(context, group, emitParts(context, group.producer, *s));
 }
 
 } // namespace kiln

@@ -2,14 +2,6 @@
 
 namespace kiln {
 
-bool hasAlignedRuns(const ContractionGroup &group, const View &view, int64_t loop, int64_t length) {
-  return view.strides[loop].is(1) && isMultiple(view.offset, length) &&
-         llvm::all_of(llvm::seq(std::ssize(view.strides)), [&](int64_t other) {
-           return other == loop || group.extents[other].is(1) ||
-                  isMultiple(view.strides[other], length);
-         });
-}
-
 /// The shape of the padding on both sides of one stored dimension, laid together.
 static Shape borderShape(const ContractionGroup &group, size_t dim) {
   tensor::PadOp pad = group.border;
@@ -82,6 +74,29 @@ Values GroupCode::evaluateRun(const Stage &stage, const Shape &at, Values carrie
         stage, stage.body->getTerminator()->getOperand(0),
         [&](int64_t input) { return runs[input][step]; }, carried[step]);
   return carried;
+}
+
+Values GroupCode::totals(const Shape &at, int64_t length) const {
+  if (!group.reduction)
+    return Values(length);
+  const Stage &stage = *group.reduction;
+  auto body = [&](OpBuilder &, Location, Value index, ValueRange before) {
+    Shape step = moved(at, group.reductionLoops, Size(b, index));
+    scf::YieldOp::create(b, stage.body ? evaluateRun(stage, step, before)
+                                       : added(b, before, read(stage.sources[0], step, length)));
+  };
+  Size count = b.import(group.iterations(group.reductionLoops));
+  return scf::ForOp::create(b, Size(0).materialize(b), count.materialize(b), Size(1).materialize(b),
+                            Values(length, arith::ConstantOp::create(b, group.initial)), body)
+      .getResults();
+}
+
+Values GroupCode::compute(const Size &position, int64_t length) const {
+  Shape at = moved(origin(), group.parallelLoops(), position);
+  Values values = totals(at, length);
+  for (const Stage &stage : group.epilogue)
+    values = evaluateRun(stage, at, values);
+  return values;
 }
 
 void GroupCode::finish(const Shape &at, Values totals) const {

@@ -1,12 +1,10 @@
 // What every GPU kernel of a contraction group does: reading its inputs, and its epilogue.
 #pragma once
 
+#include "kiln/Codegen/Fusion/Prologue.h"
 #include "kiln/Codegen/GPU/Schedule.h"
 
 namespace kiln {
-
-/// Whether each run along `loop` is contiguous, and starts at a multiple of its length.
-bool hasAlignedRuns(const ContractionGroup &group, const View &view, int64_t loop, int64_t length);
 
 /// The elements of the padding around the group's result. Corners count once for each dimension.
 Size borderCount(const ContractionGroup &group);
@@ -31,6 +29,10 @@ public:
                  Value carried = {}) const;
   /// The stage's results for a run along the vector loop.
   Values evaluateRun(const Stage &stage, const Shape &at, Values carried) const;
+  /// A run of totals, which this thread reduces by itself.
+  Values totals(const Shape &at, int64_t length) const;
+  /// The run of the result at `position`, for a group without a border.
+  Values compute(const Size &position, int64_t length) const;
   /// Takes a run of totals through the epilogue, and stores it.
   void finish(const Shape &at, Values totals) const;
   /// Does nothing for an `index` from borderCount on.
@@ -44,5 +46,11 @@ public:
 /// after the other.
 Value emitGpuTiles(const KernelContext &context, const ContractionGroup &group,
                    const GpuSchedule &schedule);
+Value emitMatrixVector(const KernelContext &context, const ContractionGroup &group,
+                       const GpuSchedule &schedule);
+/// `adding` adds up the parts of the producer's K. Gives the producer's result first, if it is
+/// stored.
+Values emitRowsOfParts(const KernelContext &context, const PrologueGroup &group,
+                       const ContractionGroup &adding);
 
 } // namespace kiln

@@ -19,12 +19,7 @@ struct MultiplyAdd : Multiplier {
   }
 
   Values multiply(const Team &team, Values sums, ValueRange lhs, ValueRange rhs) const override {
-    iree::KernelBody &b = team.b;
-    for (auto [x, y] : llvm::zip(lhs, rhs))
-      sums[0] = team.sum.isInteger()
-                    ? Value(arith::AddIOp::create(b, sums[0], arith::MulIOp::create(b, x, y)))
-                    : math::FmaOp::create(b, x, y, sums[0]);
-    return sums;
+    return {addProducts(team.b, sums[0], lhs, rhs)};
   }
 
   void store(const Team &team, ValueRange sums, const Size &first, int64_t stride) const override {
@@ -112,7 +107,7 @@ struct MmaSync : Multiplier {
 
 /// Vulkan's, whose fragments only the driver knows.
 struct CooperativeMatrix : Multiplier {
-  explicit CooperativeMatrix(int64_t side) : Multiplier(side, side, side / 2) {}
+  CooperativeMatrix(int64_t side, int64_t words) : Multiplier(side, side, words) {}
 
   Values zeros(const Team &team) const override {
     Value zero = arith::ConstantOp::create(team.b, team.b.getZeroAttr(team.sum));
@@ -144,9 +139,12 @@ struct CooperativeMatrix : Multiplier {
   }
 
   Type matrix(Type element, char role) const {
-    return OpaqueType::get(
-        StringAttr::get(element.getContext(), iree::kGpu),
-        llvm::formatv("mma_matrix<{0}x{0}x{1}, \"{2}Op\">", mr, element, role).str());
+    int64_t k = words * elementsInWord(element);
+    return OpaqueType::get(StringAttr::get(element.getContext(), iree::kGpu),
+                           llvm::formatv("mma_matrix<{0}x{1}x{2}{3}, \"{4}Op\">",
+                                         role == 'B' ? k : mr, role == 'A' ? k : nr,
+                                         element.isInteger(8) ? "s" : "", element, role)
+                               .str());
   }
 };
 
@@ -188,14 +186,18 @@ void TeamBlocks::store(const Values &sums, const Size &first, int64_t stride, in
 ArrayRef<GpuMicrokernel> gpuMicrokernels() {
   static const MultiplyAdd multiplyAdd;
   static const MmaSync mmaSync;
-  static const CooperativeMatrix cooperativeMatrix(16), smallCooperativeMatrix(8);
+  static const CooperativeMatrix cooperativeMatrix(16, 8), shortMatrix(16, 4), smallMatrix(8, 4),
+      smallShortMatrix(8, 2);
   static const GpuMicrokernel table[] = {
       {"mma_f16", "mma_sync", "f16", "f32", &mmaSync, 512},
       {"mma_bf16", "mma_sync", "bf16", "f32", &mmaSync, 512},
       {"mma_i8", "mma_sync", "i8", "i32", &mmaSync, 512},
       {"mma_tf32", "mma_sync", "f32", "f32", &mmaSync, 512, true},
       {"cooperative_f16", "cooperative_matrix", "f16", "f32", &cooperativeMatrix, 512},
-      {"cooperative8_f16", "cooperative_matrix8", "f16", "f32", &smallCooperativeMatrix, 512},
+      {"cooperative8_f16", "cooperative_matrix8", "f16", "f32", &smallMatrix, 512},
+      {"cooperative_i8", "cooperative_bytes32", "i8", "i32", &cooperativeMatrix, 512},
+      {"cooperative_i8", "cooperative_bytes16", "i8", "i32", &shortMatrix, 512},
+      {"cooperative8_i8", "cooperative_bytes8", "i8", "i32", &smallShortMatrix, 512},
       {"f32", "", "f32", "f32", &multiplyAdd, 128},
       {"i32", "", "i32", "i32", &multiplyAdd, 64},
   };

@@ -1,19 +1,29 @@
 // A workgroup for each row. Its threads go along the row once for each reduction, and once more
 // for the results. A short row stays in their registers meanwhile.
+#include "GroupCode.h"
 #include "kiln/Codegen/Common/Emitters.h"
 #include "kiln/Codegen/Common/ScalarKernels.h"
-#include "kiln/Codegen/GPU/Workgroup.h"
 
 namespace kiln {
 namespace {
 
 constexpr int64_t kLongestRun = 8, kMostHeldColumns = 16;
 
+/// An input that is not in memory, since the kernel computes it.
+struct ComputedInput {
+  Value tensor;
+  const ContractionGroup *group = nullptr;
+  /// If so, it is the kernel's first result.
+  bool isStored = false;
+};
+
 class WorkgroupRow {
 public:
-  WorkgroupRow(Workgroup &workgroup, const RowReductionGroup &group, int64_t length)
-      : workgroup(workgroup), b(workgroup.b), group(group), columns(group.columns.staticValue()),
-        length(length), runs(columns / length), narrow(newColumn()) {}
+  WorkgroupRow(Workgroup &workgroup, const RowReductionGroup &group, const ComputedInput &computed,
+               int64_t length)
+      : workgroup(workgroup), b(workgroup.b), group(group), computed(computed),
+        columns(group.columns.staticValue()), length(length), runs(columns / length),
+        narrow(newColumn()) {}
 
   void emit() {
     // All loads start at once, so the threads wait for memory only once.
@@ -25,16 +35,15 @@ public:
         narrow.steps[number] = step.combiner ? reduce(step) : compute(step, {}, narrow);
 
     eachRun({}, [&](Run &run, const Values &) {
+      if (computed.isStored)
+        store(run, run.computed, 0);
       for (auto [result, step] : llvm::enumerate(group.stored)) {
         if (!group.steps[step].isWide)
           continue;
         Values values;
         for (Column &column : run.columns)
           values.push_back(valueOf(step, column));
-        OpBuilder::InsertionGuard guard(b);
-        if (run.exists)
-          b.enterIfBelow(run.number, runs);
-        b.storeRun(values, b.result(result), b.item * columns + run.number * length);
+        store(run, values, computed.isStored + result);
       }
       return Values();
     });
@@ -42,7 +51,7 @@ public:
     b.enterIfBelow(workgroup.thread, 1);
     for (auto [result, step] : llvm::enumerate(group.stored))
       if (!group.steps[step].isWide)
-        b.store(narrow.steps[step], b.result(result), b.item);
+        b.store(narrow.steps[step], b.result(computed.isStored + result), b.item);
   }
 
 private:
@@ -56,6 +65,7 @@ private:
     /// Null if that is certain. A run past the end repeats the last.
     Value exists;
     SmallVector<Column, 0> columns;
+    Values computed = {};
   };
 
   Column newColumn() const { return {Values(group.operands.size()), Values(group.steps.size())}; }
@@ -70,19 +80,32 @@ private:
     Run run{number, mayBeMissing ? b.isBelow(number, runs) : Value(),
             SmallVector<Column, 0>(length, newColumn())};
     Size first = (mayBeMissing ? min(number, runs - 1) : number) * length;
+    if (const ContractionGroup *producer = computed.group) {
+      int64_t piece = runLength(producer->extents[producer->vectorLoop], length);
+      for (int64_t start = 0; start < length; start += piece)
+        run.computed.append(
+            GroupCode(b, *producer).compute(b.item * columns + first + start, piece));
+    }
     for (auto [index, operand] : llvm::enumerate(group.operands)) {
       const View &view = operand.view;
       if (operand.step || view.strides.back().is(0))
         continue;
       int64_t piece = alignedLength(view, length);
-      Values values;
-      for (int64_t start = 0; start < length; start += piece)
+      Values values = view.buffer.value == computed.tensor ? run.computed : Values();
+      for (int64_t start = std::ssize(values); start < length; start += piece)
         values.append(b.loadRun(b.memory(view.buffer.value), rowStart(operand) + first + start,
                                 piece, view.buffer.type.getElementType()));
       for (auto [column, value] : llvm::zip(run.columns, iree::scalarsOf(b, values)))
         column.operands[index] = value;
     }
     return run;
+  }
+
+  void store(const Run &run, ValueRange values, size_t result) const {
+    OpBuilder::InsertionGuard guard(b);
+    if (run.exists)
+      b.enterIfBelow(run.number, runs);
+    b.storeRun(values, b.result(result), b.item * columns + run.number * length);
   }
 
   Values eachRun(Values carried, function_ref<Values(Run &, const Values &)> body) {
@@ -141,6 +164,7 @@ private:
   Workgroup &workgroup;
   iree::KernelBody &b;
   const RowReductionGroup &group;
+  const ComputedInput &computed;
   /// A row has so many `runs` of `length` columns.
   int64_t columns, length, runs;
   /// It has the steps that have one value for the row.
@@ -151,7 +175,8 @@ private:
 
 } // namespace
 
-Values emitOnGpu(const KernelContext &context, const RowReductionGroup &group) {
+static Values emitRows(const KernelContext &context, const RowReductionGroup &group,
+                       const ComputedInput &computed) {
   // Each thread reads every subgroup's part of a total.
   constexpr int64_t kFewestThreads = 32, kMostThreads = 512, kMostParts = 32;
   Target target = context.target();
@@ -163,11 +188,29 @@ Values emitOnGpu(const KernelContext &context, const RowReductionGroup &group) {
   int64_t length = runLength(
       columns, std::min<int64_t>(kLongestRun, static_cast<int64_t>(llvm::PowerOf2Ceil(
                                                   llvm::divideCeilSigned(columns, threads)))));
-  Values results = dispatchWorkgroups(
-      context, "row_reduction", group.rows, threads, group.inputs(), group.outputs,
-      [&](Workgroup &workgroup) { WorkgroupRow(workgroup, group, length).emit(); });
+  SmallVector<iree::Buffer> inputs = group.inputs(computed.tensor), outputs;
+  if (computed.group)
+    inputs.append(computed.group->buffers());
+  if (computed.isStored)
+    outputs.push_back(computed.group->output.buffer);
+  llvm::append_range(outputs, group.outputs);
+  Values results =
+      dispatchWorkgroups(context, computed.group ? "add_parts_of_rows" : "row_reduction",
+                         group.rows, threads, inputs, outputs, [&](Workgroup &workgroup) {
+                           WorkgroupRow(workgroup, group, computed, length).emit();
+                         });
   noteOperations(results[0], group.operations());
   return results;
+}
+
+Values emitOnGpu(const KernelContext &context, const RowReductionGroup &group) {
+  return emitRows(context, group, {});
+}
+
+Values emitRowsOfParts(const KernelContext &context, const PrologueGroup &group,
+                       const ContractionGroup &adding) {
+  return group.rows ? emitRows(context, *group.rows, {group.produced, &adding, group.isStored})
+                    : Values();
 }
 
 } // namespace kiln

@@ -28,6 +28,19 @@ constexpr GpuTile kGpuTiles[] = {
 constexpr int64_t kLongestPart = kMostThreadSteps;
 constexpr int64_t kMostParts = 4096, kShortestDynamicPart = 2048;
 
+constexpr double kLaunchCycles = 5000, kMemoryCycles = 500;
+/// The terms of a depthwise convolution that a multiprocessor reads and adds in a cycle.
+constexpr double kTermsPerCycle = 24;
+constexpr int64_t kMostVectorRows = 4, kShortestVector = 128;
+
+bool hasAlignedRuns(const ContractionGroup &group, const View &view, int64_t loop, int64_t length) {
+  return view.strides[loop].is(1) && isMultiple(view.offset, length) &&
+         llvm::all_of(llvm::seq(std::ssize(view.strides)), [&](int64_t other) {
+           return other == loop || group.extents[other].is(1) ||
+                  isMultiple(view.strides[other], length);
+         });
+}
+
 static bool dependsOn(Value value, function_ref<bool(BlockArgument)> isWanted) {
   if (auto argument = dyn_cast<BlockArgument>(value))
     return isWanted(argument);
@@ -80,9 +93,13 @@ static double assumed(const Size &size, double ifDynamic = 256) {
   return size.isStatic() ? static_cast<double>(size.staticValue()) : ifDynamic;
 }
 
+static double termsOfEach(const ContractionGroup &group) {
+  return assumed(group.iterations(group.reductionLoops));
+}
+
 /// Those of the busiest multiprocessor.
 static double estimatedCycles(const GpuSchedule &s, Target target) {
-  constexpr double kWordsPerCycle = 8, kLaunchCycles = 5000, kWorkgroupsAtOnce = 2;
+  constexpr double kWordsPerCycle = 8, kWorkgroupsAtOnce = 2;
   // Starting and ending a tile take about as long as so many stages.
   constexpr double kFixedStages = 2;
   auto share = [](double whole, auto each) { return std::ceil(whole / static_cast<double>(each)); };
@@ -93,7 +110,14 @@ static double estimatedCycles(const GpuSchedule &s, Target target) {
   double stages = share(assumed(s.partLength), s.stageLength()) + kFixedStages;
   double busy = share(static_cast<double>(tile.rows * tile.columns * tile.words), s.kernel->rate) +
                 share(static_cast<double>((tile.rows + tile.columns) * tile.words), kWordsPerCycle);
-  double waiting = target.has("async_copy") ? 200 : 500;
+  double waiting = target.has("async_copy") ? 200 : kMemoryCycles;
+  if (s.prologue) {
+    double elements = static_cast<double>(tile.rows * s.stageLength());
+    // It does not run in the fixed stages.
+    double part = 1 - kFixedStages / stages;
+    busy += part * elements * termsOfEach(*s.prologue) / kTermsPerCycle;
+    waiting += part * kMemoryCycles;
+  }
   return stages * (workgroups * busy + share(workgroups, kWorkgroupsAtOnce) * waiting) +
          (s.parts.is(1) ? 0 : kLaunchCycles);
 }
@@ -111,7 +135,9 @@ static SmallVector<GpuSchedule, 0> splits(GpuSchedule s, Target target) {
   int64_t k = s.k.staticValue(), fewest = llvm::divideCeilSigned(k, kLongestPart);
   if (target.getForcedParts())
     return splitInto(std::max(target.getForcedParts(), fewest), 1), all;
-  for (int64_t parts = fewest; parts == fewest || parts <= std::min(k / 64, kMostParts); parts *= 2)
+  // A prologue is there to save a kernel.
+  int64_t most = s.prologue ? 1 : std::min(k / 64, kMostParts);
+  for (int64_t parts = fewest; parts == fewest || parts <= most; parts *= 2)
     splitInto(parts, 1);
   return all;
 }
@@ -128,15 +154,43 @@ static void sortLoops(GpuSchedule &s, const ContractionGroup &group) {
   s.k = group.iterations(group.reductionLoops);
 }
 
-std::optional<GpuSchedule> GpuSchedule::of(const ContractionGroup &group, Target target) {
+static bool suitsMatrixVector(const GpuSchedule &s, const ContractionGroup &group, Target target) {
+  // Weights are stored along K.
+  const View &rhs = group.inputs[*group.rhs];
+  bool runsAlongK = (group.rhsIsWeight && rhs.buffer.type.hasStaticShape()) ||
+                    rhs.strides[group.reductionLoops.back()].is(1);
+  return s.rows.isStatic() && s.rows.staticValue() <= kMostVectorRows &&
+         s.k.staticValue() >= kShortestVector && s.k.staticValue() <= 4 * kLongestPart &&
+         runsAlongK && !group.border && !s.prologue && target.has("shuffle") &&
+         !target.getForcedTile() && !target.getForcedParts();
+}
+
+static GpuSchedule asMatrixVector(GpuSchedule s, Target target) {
+  // Columns of one workgroup share their reads of the LHS, but there must be workgroups enough.
+  constexpr int64_t kMostSums = 8, kWorkgroupsEach = 8;
+  double spare = assumed(s.batches, 8) * assumed(s.columns) /
+                 static_cast<double>(kWorkgroupsEach * target.getMultiprocessors());
+  s.isMatrixVector = true;
+  s.tile.rows = s.rows.staticValue();
+  s.tile.columns = std::min<int64_t>(spare < 2 ? 1 : spare < 4 ? 2 : 4, kMostSums / s.tile.rows);
+  s.threads = std::min<int64_t>(target.getMaxWorkgroupThreads(), 128);
+  return s;
+}
+
+std::optional<GpuSchedule> GpuSchedule::of(const ContractionGroup &group, Target target,
+                                           const ContractionGroup *prologue) {
   auto factors = group.rhs && !group.isChannelwise() ? factorsOf(group) : std::nullopt;
   if (!factors)
     return std::nullopt;
   GpuSchedule s;
+  s.prologue = prologue;
   sortLoops(s, group);
   double k = assumed(s.k);
   if (k < 8 || (k <= 64 && assumed(s.rows) * assumed(s.columns) <= 64))
     return std::nullopt;
+  s.factors = *factors;
+  if (suitsMatrixVector(s, group, target))
+    return asMatrixVector(s, target);
   ArrayRef<GpuTile> tiles = kGpuTiles;
   if (size_t forced = target.getForcedTile())
     tiles = tiles.take_front(forced).drop_front(std::min(forced - 1, tiles.size()));
@@ -161,6 +215,19 @@ std::optional<GpuSchedule> GpuSchedule::of(const ContractionGroup &group, Target
       });
   }
   return std::nullopt;
+}
+
+bool paysAsPrologue(const ContractionGroup &producer, const ContractionGroup &matmul,
+                    Target target) {
+  std::optional<GpuSchedule> alone = GpuSchedule::of(matmul, target),
+                             fused = GpuSchedule::of(matmul, target, &producer);
+  if (!alone || !fused || alone->isMatrixVector ||
+      !producer.iterations(producer.reductionLoops).isStatic())
+    return false;
+  double terms = assumed(alone->batches, 8) * assumed(alone->rows) * assumed(alone->k) *
+                 termsOfEach(producer) / static_cast<double>(target.getMultiprocessors());
+  return estimatedCycles(*fused, target) <=
+         estimatedCycles(*alone, target) + kLaunchCycles + kMemoryCycles + terms / kTermsPerCycle;
 }
 
 bool suitsGpu(const ContractionGroup &group, Target target) {

@@ -5,12 +5,10 @@ namespace kiln {
 StageLoader::StageLoader(const GroupCode &code, const GpuSchedule &s, Workgroup &workgroup,
                          Side side, const Shape &at, const Size &first)
     : code(code), workgroup(workgroup), b(code.b), group(code.group), s(s),
-      factor(s.factors[side == Side::Rhs]), perWord(elementsInWord(factor.getType())),
-      kLoop(group.reductionLoops.back()),
-      length(runLength(group.extents[kLoop], kChunkWords * perWord)) {
+      perWord(elementsInWord(s.factors[0].getType())), kLoop(group.reductionLoops.back()),
+      length(runLength(group.extents[kLoop], kChunkWords * perWord)), reader(code, s, side, length),
+      isComputed(side == Side::Lhs && s.prologue) {
   bool isLhs = side == Side::Lhs;
-  inputs = isLhs ? SmallVector<int64_t>() : group.scales;
-  inputs.push_back(isLhs ? group.lhs() : *group.rhs);
   const Loops &loops = isLhs ? s.rowLoops : s.columnLoops;
   int64_t rows = isLhs ? s.tile.rows : s.tile.columns, perRow = s.tile.words / kChunkWords;
   Size count = b.import(isLhs ? s.rows : s.columns);
@@ -29,13 +27,13 @@ StageLoader::StageLoader(const GroupCode &code, const GpuSchedule &s, Workgroup 
     Chunk &chunk = chunks.emplace_back();
     chunk.k = word * perWord;
     chunk.position = (row + (isLhs ? 0 : s.tile.rows)) * s.tile.stride() + word;
-    for (int64_t input : inputs)
+    for (int64_t input : reader.inputs)
       chunk.distances[input] = code.distance(input, place);
   }
 }
 
 bool StageLoader::isBetterAlongK(const Loops &rowLoops) const {
-  const Shape &strides = group.inputs[inputs.back()].strides;
+  const Shape &strides = group.inputs[reader.inputs.back()].strides;
   return (strides[kLoop].is(1) && length > 1) || rowLoops.empty() ||
          !strides[rowLoops.back()].isStatic() || strides[rowLoops.back()].staticValue() > 4;
 }
@@ -46,68 +44,37 @@ Size StageLoader::distance(const Chunk &chunk, int64_t input, const Size &k) con
 }
 
 bool StageLoader::copiesAsync() const {
-  auto read = dyn_cast<BlockArgument>(factor);
-  return b.target.has("async_copy") && read && !holdsNibbles(inputs.back()) &&
-         length == kChunkWords * perWord &&
-         group.reduction->sources[read.getArgNumber()] == inputs.back() &&
-         hasAlignedRuns(group, group.inputs[inputs.back()], kLoop, length);
+  return b.target.has("async_copy") && reader.isStoredAsIs() && length == kChunkWords * perWord &&
+         hasAlignedRuns(group, group.inputs[reader.inputs.back()], kLoop, length);
 }
 
 void StageLoader::copy(const Size &firstK, const Size &endK, Value shared,
                        const Size &stage) const {
   if (!copiesAsync())
     return;
-  const View &view = group.inputs[inputs.back()];
+  const View &view = group.inputs[reader.inputs.back()];
   for (const Chunk &chunk : chunks) {
-    Size k = firstK + chunk.k, word = b.import(view.offset) + distance(chunk, inputs.back(), k);
+    Size k = firstK + chunk.k,
+         word = b.import(view.offset) + distance(chunk, reader.inputs.back(), k);
     b.peel(word, perWord);
     workgroup.copyAsync(b.words(view.buffer.value), word, shared, stage + chunk.position,
                         b.isBelow(k, endK));
   }
 }
 
-void StageLoader::fetch(const Size &firstK, Values &fetched) const {
-  if (copiesAsync())
-    return;
+void StageLoader::fetchChunks(const Size &firstK, Values &fetched) const {
   for (const Chunk &chunk : chunks)
     for (int64_t start = 0; start < kChunkWords * perWord; start += length)
-      for (int64_t input : inputs) {
-        Size first = distance(chunk, input, firstK + chunk.k + start);
-        if (holdsNibbles(input)) {
-          b.peel(first, 2);
-          fetched.append(b.loadRun(b.memory(group.inputs[input].buffer.value), first, length / 2,
-                                   b.getI8Type()));
-        } else {
-          fetched.append(code.fetch(input, first, kLoop, length));
-        }
-      }
+      reader.fetch([&](int64_t input) { return distance(chunk, input, firstK + chunk.k + start); },
+                   fetched);
 }
 
-Values StageLoader::takeRuns(ArrayRef<Value> &fetched) const {
-  Values runs;
-  for (int64_t input : inputs) {
-    int64_t count = holdsNibbles(input) ? length / 2 : length;
-    for (Value value : fetched.take_front(count)) {
-      if (!holdsNibbles(input)) {
-        runs.push_back(value);
-        continue;
-      }
-      Value four = arith::ConstantIntOp::create(b, 4, 8);
-      for (Value high : {Value(arith::ShLIOp::create(b, value, four)), value})
-        runs.push_back(*s.lowestNibble < 0 ? Value(arith::ShRSIOp::create(b, high, four))
-                                           : arith::ShRUIOp::create(b, high, four));
-    }
-    fetched = fetched.drop_front(count);
-  }
-  return runs;
+void StageLoader::fetch(const Size &firstK, Values &fetched) const {
+  if (!copiesAsync() && !isComputed)
+    fetchChunks(firstK, fetched);
 }
 
-Values StageLoader::factorsOf(const Size &k, ArrayRef<Value> runs) const {
-  Values values;
-  for (int64_t step : llvm::seq(length))
-    values.push_back(code.evaluate(*group.reduction, factor, [&](int64_t input) {
-      return runs[(llvm::find(inputs, input) - inputs.begin()) * length + step];
-    }));
+Values StageLoader::packed(const Size &k, Values values) const {
   if (length >= perWord)
     values = asWords(b, values);
   if (s.k.isStatic() && (s.k % s.stageLength()).is(0))
@@ -123,10 +90,14 @@ void StageLoader::store(const Size &firstK, ArrayRef<Value> &fetched, Value shar
                         const Size &stage) const {
   if (copiesAsync())
     return;
+  Values computed;
+  if (isComputed)
+    fetchChunks(firstK, computed);
+  ArrayRef<Value> rest = computed;
   for (const Chunk &chunk : chunks) {
     Values values;
     for (int64_t start = 0; start < kChunkWords * perWord; start += length)
-      values.append(factorsOf(firstK + chunk.k + start, takeRuns(fetched)));
+      values.append(packed(firstK + chunk.k + start, reader.take(isComputed ? rest : fetched)));
     b.storeRun(asWords(b, values), shared, stage + chunk.position);
   }
 }

@@ -1,7 +1,7 @@
 // Brings one side's rows of a tile into shared memory, a chunk of 16 bytes at a time.
 #pragma once
 
-#include "GroupCode.h"
+#include "FactorReader.h"
 
 namespace kiln {
 
@@ -16,7 +16,7 @@ public:
 
   bool copiesAsync() const;
   void copy(const Size &firstK, const Size &endK, Value shared, const Size &stage) const;
-  /// Appends the values as they come from memory, since any work on them would wait for it.
+  /// Appends the values as they come from memory.
   void fetch(const Size &firstK, Values &fetched) const;
   /// Takes those values from the front of `fetched`, as scalars.
   void store(const Size &firstK, ArrayRef<Value> &fetched, Value shared, const Size &stage) const;
@@ -32,22 +32,20 @@ private:
   bool isBetterAlongK(const Loops &rowLoops) const;
   /// Of the run at step `k`, or of the last one if that is past the end.
   Size distance(const Chunk &chunk, int64_t input, const Size &k) const;
-  bool holdsNibbles(int64_t input) const { return s.lowestNibble && input == group.rhs; }
-  /// Takes a run of each input from the front of `fetched`.
-  Values takeRuns(ArrayRef<Value> &fetched) const;
+  void fetchChunks(const Size &firstK, Values &fetched) const;
   /// They are words if they fill some. Past the end of K they are zero.
-  Values factorsOf(const Size &k, ArrayRef<Value> runs) const;
+  Values packed(const Size &k, Values values) const;
 
   const GroupCode &code;
   Workgroup &workgroup;
   iree::KernelBody &b;
   const ContractionGroup &group;
   const GpuSchedule &s;
-  Value factor;
   /// `length` is that of a run.
   int64_t perWord, kLoop, length;
-  /// The scales, if any, and then the matrix.
-  SmallVector<int64_t> inputs;
+  FactorReader reader;
+  /// A prologue waits for its own loads, so it gains nothing from running a stage ahead.
+  bool isComputed;
   /// Those of this thread.
   SmallVector<Chunk> chunks;
 };

@@ -22,6 +22,8 @@ public:
       return dispatch();
 
     neutral = arith::getNeutralElement(combiner()).value_or(TypedAttr());
+    if (int64_t threads = threadsOfOneWorkgroup())
+      return dispatchInWorkgroups(threads);
     result.shape.push_back(lanes);
     result.type = result.type.clone(llvm::to_vector(llvm::concat<const int64_t>(
         result.type.getShape(), ArrayRef<int64_t>{lanes.staticValue()})));
@@ -63,16 +65,55 @@ private:
                : max(count, min(steps / 32, idle));
   }
 
+  /// Where that is enough for each element, no second kernel need join the lanes. Otherwise 0.
+  int64_t threadsOfOneWorkgroup() const {
+    constexpr int64_t kMostElements = 1 << 10, kMostSteps = 64;
+    Size elements = product(grid()), steps = product(extentsOf(inner));
+    Type type = result.type.getElementType();
+    if (!tiled.empty() || !neutral || !(type.isF32() || type.isInteger(32)) ||
+        !elements.isStatic() || !steps.isStatic() || elements.staticValue() > kMostElements)
+      return 0;
+    int64_t most = std::min({context.target().getMaxWorkgroupThreads(),
+                             32 * Workgroup::lanesOf(context.target()), int64_t{256}});
+    auto threads = static_cast<int64_t>(
+        llvm::bit_floor<uint64_t>(std::clamp<int64_t>(steps.staticValue() / 4, 32, most)));
+    return steps.staticValue() <= kMostSteps * threads ? threads : 0;
+  }
+
+  Value joined(ImplicitLocOpBuilder &b, Value lhs, Value rhs) const {
+    Operation *joining = b.clone(*combiner());
+    joining->setOperands({lhs, rhs});
+    return joining->getResult(0);
+  }
+
+  Value dispatchInWorkgroups(int64_t threads) {
+    auto emit = [&](Workgroup &workgroup) {
+      iree::KernelBody &b = workgroup.b;
+      Shape at = tilePoints(b, b.unflatten(b.item, grid()), grid())[0];
+      Value start = initial(b, at);
+      Values own = workgroup.forEach(
+          product(extentsOf(inner)), {arith::ConstantOp::create(b, neutral)},
+          [&](const Size &step, const Values &before) {
+            for (auto [loop, index] : llvm::zip(inner, b.unflatten(step, extentsOf(inner))))
+              at[loop] = index;
+            return Values{evaluate(b, at, before[0])};
+          });
+      Value total = workgroup.reduce(own[0], [&](Value x, Value y) { return joined(b, x, y); });
+      b.enterIfBelow(workgroup.thread, 1);
+      b.store(joined(b, start, total), b.memory({}), b.item);
+    };
+    return dispatchWorkgroups(context, "reduce", product(grid()), threads, inputs(), result,
+                              emit)[0];
+  }
+
   Value combineLanes(Value partial) {
     ImplicitLocOpBuilder &b = context.b;
     Value init = op.getDpsInits()[0];
     int64_t rank = cast<ShapedType>(init.getType()).getRank();
-    auto last = linalg::ReduceOp::create(b, partial, init, ArrayRef(rank),
-                                         [&](OpBuilder &, Location, ValueRange values) {
-                                           Operation *joined = b.clone(*combiner());
-                                           joined->setOperands(values);
-                                           linalg::YieldOp::create(b, joined->getResult(0));
-                                         });
+    auto last = linalg::ReduceOp::create(
+        b, partial, init, ArrayRef(rank), [&](OpBuilder &, Location, ValueRange values) {
+          linalg::YieldOp::create(b, joined(b, values[0], values[1]));
+        });
     std::optional<LoopNest> nest = LoopNest::of(context, last);
     Value total = nest ? Threads(context, *nest).emit(/*maySplit=*/false) : Value();
     last.erase();

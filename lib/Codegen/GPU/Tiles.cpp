@@ -150,6 +150,8 @@ Value emitGpuTiles(const KernelContext &context, const ContractionGroup &group,
   Size tiles = s.parts * s.batches * s.rowTiles() * s.columnTiles();
   auto emit = [&](Workgroup &workgroup) {
     iree::KernelBody &b = workgroup.b;
+    // Left to itself, ptxas spills a few registers to make room for more workgroups.
+    b.expectWorkgroups(2);
     GroupCode code(b, group);
     if (group.border) {
       scf::IfOp isTile = b.enterIfBelow(b.item, b.import(tiles));
@@ -162,10 +164,16 @@ Value emitGpuTiles(const KernelContext &context, const ContractionGroup &group,
     }
     WorkgroupTile(code, s, workgroup).emit();
   };
-  std::string name =
-      llvm::formatv("matmul_{0}_{1}x{2}", s.kernel->name, s.tile.rows, s.tile.columns);
+  SmallVector<iree::Buffer> inputs = group.buffers();
+  if (s.prologue) {
+    Value lhs = group.inputs[group.lhs()].buffer.value;
+    llvm::erase_if(inputs, [&](const iree::Buffer &input) { return input.value == lhs; });
+    inputs.append(s.prologue->buffers());
+  }
+  std::string name = llvm::formatv("{0}matmul_{1}_{2}x{3}", s.prologue ? "window_" : "",
+                                   s.kernel->name, s.tile.rows, s.tile.columns);
   Value result = dispatchWorkgroups(context, name, tiles + ceilDiv(borderCount(group), borderShare),
-                                    s.threads, group.buffers(), group.output.buffer, emit)[0];
+                                    s.threads, inputs, group.output.buffer, emit)[0];
   noteOperations(result, s.batches * s.rows * s.columns * s.k * 2);
   return result;
 }

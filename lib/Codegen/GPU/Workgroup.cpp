@@ -19,27 +19,10 @@ int64_t alignedLength(const View &view, int64_t most) {
   return runLength(view.offset, most);
 }
 
-Values asWords(ImplicitLocOpBuilder &b, ValueRange elements) {
-  Values words;
-  for (int64_t count = elementsInWord(elements[0].getType()); !elements.empty();
-       elements = elements.drop_front(count)) {
-    if (count == 1) {
-      words.push_back(b.createOrFold<arith::BitcastOp>(b.getI32Type(), elements[0]));
-      continue;
-    }
-    Value parts = vector::FromElementsOp::create(b, VectorType::get(count, elements[0].getType()),
-                                                 elements.take_front(count));
-    Value word = vector::BitCastOp::create(b, VectorType::get(1, b.getI32Type()), parts);
-    words.push_back(vector::ExtractOp::create(b, word, 0));
-  }
-  return words;
-}
-
 Values loadWords(iree::KernelBody &b, Value memory, const Size &position, int64_t count,
                  Type type) {
-  return llvm::map_to_vector(
-      iree::scalarsOf(b, b.loadRun(memory, position, count, b.getI32Type())),
-      [&](Value word) { return b.createOrFold<arith::BitcastOp>(type, word); });
+  return iree::bitcast(b, iree::scalarsOf(b, b.loadRun(memory, position, count, b.getI32Type())),
+                       type);
 }
 
 Values added(ImplicitLocOpBuilder &b, Values lhs, ValueRange rhs) {
@@ -47,6 +30,14 @@ Values added(ImplicitLocOpBuilder &b, Values lhs, ValueRange rhs) {
     sum = sum.getType().isInteger() ? Value(arith::AddIOp::create(b, sum, term))
                                     : arith::AddFOp::create(b, sum, term);
   return lhs;
+}
+
+Value addProducts(ImplicitLocOpBuilder &b, Value sum, ValueRange lhs, ValueRange rhs) {
+  for (auto [x, y] : llvm::zip(lhs, rhs))
+    sum = sum.getType().isInteger()
+              ? Value(arith::AddIOp::create(b, sum, arith::MulIOp::create(b, x, y)))
+              : math::FmaOp::create(b, x, y, sum);
+  return sum;
 }
 
 static Size threadId(iree::KernelBody &b) {

@@ -16,8 +16,12 @@ static Tensor additiveMask(Builder &b, const Tensor &mask) {
   auto formula = [&](const Indices &at) {
     return mask[at].select(b.constant(0, wide), b.constant(-kInfinity, wide));
   };
-  Tensor numbers =
-      torch::isBool(mask.dtype()) ? b.generate(mask.shape(), wide, formula) : b.convert(mask, wide);
+  // A GPU widens 16 bits as it reads them.
+  bool isReadAsIs =
+      (mask.dtype().isF16() || mask.dtype().isBF16()) && !Target::of(b.replaced()).isCpu();
+  Tensor numbers = torch::isBool(mask.dtype()) ? b.generate(mask.shape(), wide, formula)
+                   : isReadAsIs                ? mask
+                                               : b.convert(mask, wide);
   return b.reshape(numbers, Indices(4 - mask.rank(), 1) + mask.shape());
 }
 
@@ -61,7 +65,7 @@ static Lowered wholeAttention(Builder &b, Tensor query, Tensor key, Tensor value
       return refuse("the mask does not broadcast to {0}", describe(scores));
     added = additiveMask(b, *mask);
     if (!added.size(3).isStatic() || added.size(3).staticValue() > kFewKeys)
-      bounds = visibleKeys(b, added, isCausal);
+      bounds = visibleKeys(b, b.widen(added), isCausal);
   }
   bool isHeadsFirst = b.isReshapedNext();
   Ints order = isHeadsFirst ? Ints{0, 1, 2, 3} : Ints{0, 2, 1, 3};

@@ -5,6 +5,7 @@
 #include "kiln/Codegen/Fusion/Attention.h"
 #include "kiln/Codegen/Fusion/DepthFirst.h"
 #include "kiln/Codegen/Fusion/Projections.h"
+#include "kiln/Codegen/Fusion/Prologue.h"
 
 namespace kiln {
 
@@ -20,7 +21,8 @@ Values emitOnCpu(const KernelContext &context, ScanOp op);
 /// Erases `concat`. Gives the groups whose kernels it has built too, which are left without a use.
 SmallVector<Operation *> replaceOnCpu(const KernelContext &context, tensor::ConcatOp concat);
 
-Values emitOnGpu(const KernelContext &context, ContractionGroup group);
+Values emitOnGpu(const KernelContext &context, const ContractionGroup &group);
+Values emitOnGpu(const KernelContext &context, PrologueGroup group);
 Values emitOnGpu(const KernelContext &context, const RowReductionGroup &group);
 Values emitOnGpu(const KernelContext &context, AttentionOp op);
 

@@ -10,6 +10,7 @@ namespace kiln {
 struct Stage {
   /// For the value of the stage before, and for an input that the body ignores.
   static constexpr int64_t kPrevious = -1, kUnused = -2;
+  /// Null for a reduction that just adds up its one input.
   Block *body;
   /// Indices into the group's inputs.
   SmallVector<int64_t> sources;

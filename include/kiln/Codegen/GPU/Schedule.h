@@ -21,7 +21,8 @@ struct GpuTile {
 /// The parallel loops form a batch of matrices.
 struct GpuSchedule {
   /// Nothing unless the group sums products, in matrices that are large enough for tiles.
-  static std::optional<GpuSchedule> of(const ContractionGroup &group, Target target);
+  static std::optional<GpuSchedule> of(const ContractionGroup &group, Target target,
+                                       const ContractionGroup *prologue = nullptr);
 
   Size rowTiles() const { return ceilDiv(rows, tile.rows); }
   Size columnTiles() const { return ceilDiv(columns, tile.columns); }
@@ -35,6 +36,10 @@ struct GpuSchedule {
   std::array<Value, 2> factors;
   /// If the RHS is stored as int4: 0, or -8 if they have a sign.
   std::optional<int64_t> lowestNibble;
+  /// It computes the LHS, if that is not in memory.
+  const ContractionGroup *prologue = nullptr;
+  /// Whether the rows are so few that no operand is staged. The tile then has all of them.
+  bool isMatrixVector = false;
   const GpuMicrokernel *kernel = nullptr;
   GpuTile tile{};
   int64_t threads = 0;
@@ -42,6 +47,11 @@ struct GpuSchedule {
   Size parts = 1, partLength;
 };
 
+/// Whether each run along `loop` is contiguous, and starts at a multiple of its length.
+bool hasAlignedRuns(const ContractionGroup &group, const View &view, int64_t loop, int64_t length);
+/// Whether the matmul is quicker to compute its LHS, once for each tile, than to wait for a kernel.
+bool paysAsPrologue(const ContractionGroup &producer, const ContractionGroup &matmul,
+                    Target target);
 /// Whether tiles suit the group, or else its reduction is short enough for one thread.
 bool suitsGpu(const ContractionGroup &group, Target target);
 

@@ -15,13 +15,13 @@ int64_t runLength(const Size &extent, int64_t most);
 /// The longest at whose multiples each row of a view starts.
 int64_t alignedLength(const View &view, int64_t most);
 
-inline int64_t elementsInWord(Type element) { return 32 / element.getIntOrFloatBitWidth(); }
-/// The bits of the elements, which fill whole words, as i32.
-Values asWords(ImplicitLocOpBuilder &b, ValueRange elements);
+using iree::asWords, iree::elementsInWord;
 /// Reads a run of i32 as another type of that size.
 Values loadWords(iree::KernelBody &b, Value memory, const Size &position, int64_t count, Type type);
 /// Element by element, for floats or integers.
 Values added(ImplicitLocOpBuilder &b, Values lhs, ValueRange rhs);
+/// `sum`, plus the product of each pair.
+Value addProducts(ImplicitLocOpBuilder &b, Value sum, ValueRange lhs, ValueRange rhs);
 
 /// What the threads of one workgroup can do together. All of them must reach each call but
 /// `shared`.

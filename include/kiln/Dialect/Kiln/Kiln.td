@@ -23,7 +23,8 @@ def Kiln_GroupKind : I32EnumAttr<"GroupKind", "the rule that formed a group", [
     I32EnumAttrCase<"RowReduction", 3, "row_reduction">,
     I32EnumAttrCase<"Attention", 4, "attention">,
     I32EnumAttrCase<"DepthFirst", 5, "depth_first">,
-    I32EnumAttrCase<"Projections", 6, "projections">]> {
+    I32EnumAttrCase<"Projections", 6, "projections">,
+    I32EnumAttrCase<"Prologue", 7, "prologue">]> {
   let cppNamespace = "::kiln";
 }
 
@@ -67,7 +68,8 @@ def Kiln_AttentionOp : Op<Kiln_Dialect, "attention",
     The query and the result are float32 on a CPU, and have the type of the keys on a GPU.
   }];
   let arguments = (ins 4DTensorOf<[F32, F16, BF16]>:$query, 4DTensorOf<[F32, F16, BF16]>:$key,
-                       4DTensorOf<[F32, F16, BF16]>:$value, Optional<4DTensorOf<[F32]>>:$mask,
+                       4DTensorOf<[F32, F16, BF16]>:$value,
+                       Optional<4DTensorOf<[F32, F16, BF16]>>:$mask,
                        Variadic<3DTensorOf<[I32]>>:$bounds, 4DTensorOf<[F32, F16, BF16]>:$init,
                        F32Attr:$scale, UnitAttr:$causal, UnitAttr:$heads_first);
   let results = (outs 4DTensorOf<[F32, F16, BF16]>:$result);

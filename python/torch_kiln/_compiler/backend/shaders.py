@@ -52,6 +52,14 @@ def _use_vulkan_memory_model(shader: Any) -> None:
             op.attributes["memory_semantics"] = ordering
 
 
+def _multiply_with_signs(shader: Any) -> None:
+    """A cooperative matrix of integers is unsigned, whatever its type, unless the instruction says so."""
+    signs = _enum("cooperative_matrix_operands_khr", "ASigned|BSigned|CSigned|ResultSigned")
+    for op in operations(shader):
+        if op.name == "spirv.KHR.CooperativeMatrixMulAdd" and "xi32" in str(op.result.type):
+            op.attributes["matrix_operands"] = signs
+
+
 def _amend(shader: Any, float_modes: Sequence[str]) -> None:
     # The bindings have no accessors for #spirv.vce<version, [capabilities], [extensions]>.
     listed, _, extensions = str(shader.attributes["vce_triple"]).partition("[")[2].partition("]")
@@ -70,6 +78,7 @@ def _amend(shader: Any, float_modes: Sequence[str]) -> None:
     if "CooperativeMatrixKHR" in capabilities:
         capabilities.append("VulkanMemoryModel")
         _use_vulkan_memory_model(shader)
+        _multiply_with_signs(shader)
     # IREE writes for the target's version, but declares the least that the ops alone need.
     needs = f"#spirv.vce<v1.6, [{', '.join(capabilities)}]{extensions}"
     shader.attributes["vce_triple"] = ir.Attribute.parse(needs)

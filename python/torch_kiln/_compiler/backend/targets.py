@@ -5,6 +5,7 @@ import json
 import re
 import struct
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
@@ -211,13 +212,23 @@ VULKAN_GPUS = {
         _preset("adreno", _QUALCOMM, _NARROW - {"storage8"}, 64, 1024, 32768),
     ]
 }
-# The architecture whose tile sizes IREE takes, and its name for the vendor's cooperative matrices.
+
+
+class _Vendor(NamedTuple):
+    architecture: str = "generic"
+    """The one whose tile sizes IREE takes."""
+    matrix: str = ""
+    """IREE's name for the vendor's cooperative matrices."""
+    matrix_features: tuple[str, ...] = ()
+    """Their shapes, as Target.td names them."""
+
+
 _VENDORS = {
-    _NVIDIA: ("sm_80", "NV_WMMA_F32_16x16x16_F16"),
-    _AMD: ("rdna3", "WMMAR3_F32_16x16x16_F16"),
-    _ARM: ("valhall4", ""),
-    _QUALCOMM: ("adreno", ""),
-    LAVAPIPE: ("generic", "NV_WMMA_F32_16x16x16_F16"),
+    _NVIDIA: _Vendor("sm_80", "NV_WMMA_F32_16x16x16_F16", ("cooperative_matrix", "cooperative_bytes32")),
+    _AMD: _Vendor("rdna3", "WMMAR3_F32_16x16x16_F16", ("cooperative_matrix", "cooperative_bytes16")),
+    _ARM: _Vendor("valhall4"),
+    _QUALCOMM: _Vendor("adreno"),
+    LAVAPIPE: _Vendor("generic", "NV_WMMA_F32_16x16x16_F16", ("cooperative_matrix8", "cooperative_bytes8")),
 }
 
 
@@ -228,7 +239,7 @@ def _vulkan_attribute(gpu: VulkanGpu) -> str:
     compute = bits({"float64": "fp64", "float16": "fp16", "int64": "int64", "int16": "int16", "int8": "int8"})
     storage = bits({"storage16": "b16", "storage8": "b8"})
     subgroup = "shuffle|arithmetic" if f"subgroup{gpu.subgroup_size}" in gpu.features else "none"
-    architecture, matrix = _VENDORS.get(gpu.vendor, ("generic", ""))
+    architecture, matrix, _ = _VENDORS.get(gpu.vendor, _Vendor())
     mma = f"mma = [<{matrix}>], " if "cooperative_matrix" in gpu.features else ""
     return (
         '#hal.device.target<"vulkan", [#hal.executable.target<"vulkan-spirv", "vulkan-spirv-fb", '
@@ -255,11 +266,12 @@ def _vulkan_gpu(name: str | None) -> VulkanGpu:
 
 def _vulkan(name: str | None) -> Toolchain:
     gpu = _vulkan_gpu(name)
-    if not _VENDORS.get(gpu.vendor, ("", ""))[1]:
+    vendor = _VENDORS.get(gpu.vendor, _Vendor())
+    if not vendor.matrix:
         gpu = dataclasses.replace(gpu, features=gpu.features - {"cooperative_matrix"})
     needs = _DTYPE_FEATURES | {
         "shuffle": {f"subgroup{gpu.subgroup_size}"},
-        "cooperative_matrix8" if gpu.vendor == LAVAPIPE else "cooperative_matrix": {"cooperative_matrix"},
+        **{feature: {"cooperative_matrix"} for feature in vendor.matrix_features},
     }
     is_desktop = gpu.vendor in (_NVIDIA, _AMD)
     description = Description(
