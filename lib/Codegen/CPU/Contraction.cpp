@@ -5,6 +5,17 @@
 
 namespace kiln {
 
+void finishVector(VectorCode &code, const ContractionGroup &group, const Shape &at, Value sums) {
+  for (const Stage &stage : group.epilogue)
+    sums = code.evaluate(stage, sums, [&](int64_t input) {
+      Memory memory = code.import(group.inputs[input]);
+      return code.load(memory.memref, positionOf(memory.offset, memory.strides, at),
+                       memory.strides[group.vectorLoop]);
+    });
+  Memory written = code.import(group.output);
+  code.store(sums, written.memref, positionOf(written.offset, written.strides, at));
+}
+
 Value emitBorder(const KernelContext &context, const iree::Buffer &padded, const Shape &before,
                  const Shape &inner, Value element) {
   const Shape &shape = padded.shape;
@@ -37,6 +48,7 @@ Value withBorder(const KernelContext &context, const ContractionGroup &group, Va
 
 Values emitOnCpu(const KernelContext &context, const ContractionGroup &group) {
   Value stored = emitWinograd(context, group);
+  stored = stored ? stored : emitOuterProducts(context, group);
   return {
       withBorder(context, group, stored ? stored : emitTiles(context, {group, context.target()}))};
 }

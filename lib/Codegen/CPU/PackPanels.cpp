@@ -23,6 +23,25 @@ public:
     Size base = source.offset + distance(source, s.batchLoops, unflatten(batch, s.batchLoops));
     int64_t each = tiled.packedWidth(input) / s.nr();
 
+    if (Loops order = inOrderOfMemory(source, loops); !order.empty() && s.packing.steps == 1) {
+      // The last square steps back over its neighbour.
+      Size k = product(bounds);
+      return repeat(0, ceilDiv(k, lanes), [&](const Size &square) {
+        Size step = min(square * lanes, k - lanes);
+        repeat(0, s.vectors, [&](const Size &vector) {
+          auto read = llvm::map_to_vector(llvm::seq(lanes), [&](int64_t lane) {
+            Size column = first + vector * lanes + lane;
+            return load(source.memref, base + column * source.strides[group.vectorLoop] + step);
+          });
+          for (int64_t lane = 0; Value turned : transposed(read)) {
+            Size row = item * k;
+            for (auto [loop, index] : llvm::zip(order, unflatten(step + lane++, order)))
+              row = row + index * steps[llvm::find(loops, loop) - loops.begin()];
+            store(turned, packed, row * s.nr() + vector * lanes);
+          }
+        });
+      });
+    }
     nested(bounds, {}, [&](const Shape &at, const Values &) {
       Size from = base + distance(source, loops, at),
            row = positionOf(item * product(bounds), steps, at);
@@ -44,13 +63,25 @@ private:
     const Size &stride = source.strides[group.vectorLoop];
     if (stride.is(1))
       return load(source.memref, position + first, 1, stepsBack ? Value() : mask(columns - first));
-    Values elements;
-    for (int64_t lane : llvm::seq(s.lanes)) {
-      Size column = stepsBack ? first + lane : min(first + lane, columns - 1);
-      elements.push_back(
-          memref::LoadOp::create(b, source.memref, (position + column * stride).materialize(b)));
-    }
-    return vector::FromElementsOp::create(b, vectorOf(elements[0].getType()), elements);
+    if (stepsBack)
+      return gather(source.memref, position + first * stride, stride);
+    return gather(source.memref, position + min(first, columns - 1) * stride, stride,
+                  mask(columns - first));
+  }
+
+  /// The loops from the outermost, if each column is one run of floats that fills vectors. Squares
+  /// of those are turned in registers.
+  Loops inOrderOfMemory(const Memory &source, Loops loops) {
+    auto stride = [&](int64_t loop) { return source.strides[loop].staticValue(); };
+    llvm::stable_sort(loops, [&](int64_t x, int64_t y) { return stride(x) > stride(y); });
+    Shape bounds = extentsOf(loops);
+    bool isRun = llvm::all_of_zip(loops, contiguousStrides(bounds), [&](int64_t loop, Size step) {
+      return step.isStatic() && stride(loop) == step.staticValue();
+    });
+    return isRun && stepsBack && product(bounds).staticValue() >= lanes &&
+                   llvm::isPowerOf2_64(lanes) && getElementTypeOrSelf(source.memref).isF32()
+               ? loops
+               : Loops();
   }
 
   /// Word number `word` of each column, from its first step on.

@@ -129,6 +129,11 @@ private:
 Value emitTiles(const KernelContext &context, TiledGroup tiled);
 /// Null unless the group is a 3 x 3 convolution that Winograd's method makes quicker.
 Value emitWinograd(const KernelContext &context, const ContractionGroup &group);
+/// Null unless both operands are float32 that lie across a long K, and neither is a weight.
+Value emitOuterProducts(const KernelContext &context, const ContractionGroup &group);
+
+/// Takes the vector of sums at `at`, an index for each loop, through the epilogue, and stores it.
+void finishVector(VectorCode &code, const ContractionGroup &group, const Shape &at, Value sums);
 
 /// Fills `padded` around the box of `inner` that starts at `before`, and spans its last dimension.
 Value emitBorder(const KernelContext &context, const iree::Buffer &padded, const Shape &before,

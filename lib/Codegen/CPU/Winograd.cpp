@@ -261,7 +261,7 @@ private:
     most = std::min(most, kMostTilesPerBlock);
     int64_t threads = target.getThreads(), count = tiles.staticValue();
     if (count < kFewestTilesPerBlock * threads || most < kFewestTilesPerBlock ||
-        !group.rhsIsWeight || count * (channels + filters) < channels * filters)
+        count * (channels + filters) < channels * filters)
       return 0;
     int64_t each =
         llvm::divideCeilSigned(count, llvm::divideCeilSigned(count, most * threads) * threads);
@@ -364,14 +364,7 @@ private:
       Value value = code.load(tile, (inner[0] * side + inner[1]) * target.lanes());
       if (isInteger)
         value = arith::ShRSIOp::create(b, value, code.splat(b.getI32IntegerAttr(2)));
-      for (const Stage &stage : group.epilogue)
-        value = code.evaluate(stage, value, [&](int64_t input) {
-          Memory memory = code.import(group.inputs[input]);
-          return code.load(memory.memref, positionOf(memory.offset, memory.strides, at),
-                           memory.strides[group.vectorLoop]);
-        });
-      Memory written = code.import(group.output);
-      code.store(value, written.memref, positionOf(written.offset, written.strides, at));
+      finishVector(code, group, at, value);
       return Values();
     });
   }

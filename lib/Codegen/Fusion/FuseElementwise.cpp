@@ -16,6 +16,52 @@ static bool fitsOneKernel(Operation *producer, Operation *consumer) {
          static_cast<int64_t>(Target::of(consumer).maxTensors());
 }
 
+/// Marks the copies that repeatForEachReader has made.
+constexpr StringLiteral kRepeated = "kiln.repeated";
+
+/// Whether it reads each element of its inputs once, unlike a contraction.
+static bool readsAlike(linalg::GenericOp op) {
+  auto maps = op.getIndexingMapsArray();
+  return llvm::all_of(ArrayRef(maps).drop_back(), [&](AffineMap map) {
+    return llvm::all_of(llvm::enumerate(op.getStaticLoopRanges()), [&](auto loop) {
+      return map.isProjectedPermutation(/*allowZeroInResults=*/true) &&
+             (loop.value() == 1 || map.isFunctionOfDim(loop.index()));
+    });
+  });
+}
+
+/// One operation on a tensor and a statistic of its channels, such as batch norm's distance from
+/// the mean, is quicker to repeat than to store. Along rows, a row reduction takes all its readers.
+static void repeatForEachReader(linalg::GenericOp op) {
+  if (!isElementwise(op) || op.getNumDpsInputs() != 2 || op->hasOneUse() ||
+      !llvm::hasNItems(*op.getBody(), 2) ||
+      !isa<arith::SubFOp, arith::AddFOp, arith::MulFOp>(op.getBody()->front()))
+    return;
+  auto isFormula = [&](Operation *user) {
+    auto reader = dyn_cast<linalg::GenericOp>(user);
+    return reader && !isCopy(reader) && (isElementwise(reader) || readsAlike(reader));
+  };
+  auto maps = op.getIndexingMapsArray();
+  SmallVector<int64_t> extents = op.getStaticLoopRanges();
+  bool spansRows = llvm::any_of(llvm::seq<int64_t>(std::ssize(extents) - 1), [&](int64_t loop) {
+    return extents[loop] != 1 && !maps[1].isFunctionOfDim(loop);
+  });
+  if (!spansRows ||
+      !llvm::any_of(op->getUsers(),
+                    [](Operation *user) {
+                      auto reader = dyn_cast<linalg::GenericOp>(user);
+                      return reader && reader.getNumReductionLoops() > 0;
+                    }) ||
+      !llvm::all_of(op->getUsers(), isFormula) || extents.size() < 2 || !maps[1].isFunctionOfDim(1))
+    return;
+  OpBuilder b(op);
+  for (Operation *user : SetVector<Operation *>(llvm::from_range, op->getUsers())) {
+    Operation *copy = b.clone(*op);
+    copy->setAttr(kRepeated, b.getUnitAttr());
+    user->replaceUsesOfWith(op.getResult(0), copy->getResult(0));
+  }
+}
+
 /// Fuses only where no element is computed twice. Kernels read through copies by themselves.
 static bool isWorthFusing(OpOperand *operand) {
   auto consumer = cast<linalg::GenericOp>(operand->getOwner());
@@ -25,8 +71,9 @@ static bool isWorthFusing(OpOperand *operand) {
     return false;
   // Contractions and windows keep the plain form that their kernels match.
   if (consumer.getNumReductionLoops() > 0 &&
-      (consumer.getNumDpsInputs() > 1 || isCopy(producer) ||
-       !consumer.getMatchingIndexingMap(operand).isPermutation()))
+      ((consumer.getNumDpsInputs() > 1 &&
+        !(producer->hasAttr(kRepeated) && readsAlike(consumer))) ||
+       isCopy(producer) || !consumer.getMatchingIndexingMap(operand).isPermutation()))
     return false;
   if (isCopy(producer))
     return !isCopy(consumer) || producer->hasOneUse();
@@ -99,7 +146,10 @@ struct FuseElementwise : impl::FuseElementwiseBase<FuseElementwise> {
     getOperation().walk(rewriteAsFormula);
     RewritePatternSet patterns(&getContext());
     linalg::populateElementwiseOpsFusionPatterns(patterns, isWorthFusing);
-    (void)applyPatternsGreedily(getOperation(), std::move(patterns));
+    FrozenRewritePatternSet fusions(std::move(patterns));
+    (void)applyPatternsGreedily(getOperation(), fusions);
+    getOperation().walk(repeatForEachReader);
+    (void)applyPatternsGreedily(getOperation(), fusions);
     if (Target::of(getOperation()).isCpu())
       fuseIntoScatters(getOperation());
   }

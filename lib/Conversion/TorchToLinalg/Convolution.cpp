@@ -55,6 +55,18 @@ static Tensor spreadOut(Builder &b, const Tensor &input, const Ints &stride, Sca
 /// The filter of a transposed convolution, mirrored, with its channel dimensions swapped.
 static Tensor mirrored(Builder &b, const Tensor &filter, int64_t groups) {
   Size inputs = filter.size(0) / groups, outputs = filter.size(1);
+  if (groups == 1 && Target::isForCpu(b.replaced())) {
+    // This copy keeps the order of memory, and the kernel that packs the filter reads the view.
+    Size taps = product(filter.shape().slice(2));
+    Tensor windows = b.reshape(filter, {inputs * outputs, taps});
+    auto formula = [&](const Indices &at) { return windows.extract({at[0], taps - 1 - at[1]}); };
+    Ints order = llvm::to_vector(llvm::seq(filter.rank()));
+    std::swap(order[0], order[1]);
+    return b.transpose(taps.is(1) ? filter
+                                  : b.reshape(b.generate(windows.shape(), filter.dtype(), formula),
+                                              filter.shape()),
+                       order);
+  }
   Indices shape = filter.shape().with(0, outputs * groups).with(1, inputs);
   return b.generate(shape, filter.dtype(), [&](const Indices &at) {
     Indices source = {at[0] / outputs * inputs + at[1], at[0] % outputs};

@@ -1,4 +1,5 @@
 // The backward ops of convolution and pooling, in terms of convolution and scatter.
+#include "kiln/Analysis/Ops.h"
 #include "kiln/Transforms/Torch/TorchBuilder.h"
 
 namespace kiln::decompose {
@@ -95,10 +96,18 @@ static Lowered gatheredAtMaxima(Builder &b, Tensor grad, Tensor input, Tensor in
     return sizes;
   };
   Tensor terms = grad.widened().view(flatSizes(grad));
-  Tensor zeros = b.full(flatSizes(input), 0, terms.dtype());
+  Tensor places = indices.view(flatSizes(indices));
+  Sizes sizes = flatSizes(input);
+  // The convolutions around it store the channels last.
+  bool hasChannelsLast = Target::isAttached(b.replaced()) && input.rank() == rank + 2 &&
+                         input.shape()[1] >= kFewestChannelsLast;
+  auto stored = [&](Tensor x) { return hasChannelsLast ? x.transpose(1, 2) : x; };
+  if (hasChannelsLast)
+    std::swap(sizes[1], sizes[2]);
+  Tensor zeros = b.full(sizes, 0, terms.dtype());
   Tensor sums = b.tensor("aten.scatter_add", zeros.shape(), zeros.dtype(),
-                         {zeros, -1, indices.view(flatSizes(indices)), terms});
-  return sums.view(input.sizes()).to(input.dtype());
+                         {zeros, hasChannelsLast ? 1 : -1, stored(places), stored(terms)});
+  return stored(sums).view(input.sizes()).to(input.dtype());
 }
 
 template <int rank>
