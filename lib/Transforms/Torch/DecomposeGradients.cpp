@@ -97,17 +97,26 @@ static Lowered gatheredAtMaxima(Builder &b, Tensor grad, Tensor input, Tensor in
   };
   Tensor terms = grad.widened().view(flatSizes(grad));
   Tensor places = indices.view(flatSizes(indices));
+  auto scattered = [&](const Sizes &sizes) {
+    Tensor zeros = b.full(sizes, 0, terms.dtype());
+    return b.tensor("aten.scatter_add", zeros.shape(), zeros.dtype(), {zeros, -1, places, terms});
+  };
+  if (!Target::isForCpu(b.replaced()) || input.rank() != rank + 2 ||
+      input.shape()[1] < kFewestChannelsLast)
+    return scattered(flatSizes(input)).view(input.sizes()).to(input.dtype());
+
+  // The convolutions around it store the channels last, so each image is one row in that order.
   Sizes sizes = flatSizes(input);
-  // The convolutions around it store the channels last.
-  bool hasChannelsLast = Target::isAttached(b.replaced()) && input.rank() == rank + 2 &&
-                         input.shape()[1] >= kFewestChannelsLast;
-  auto stored = [&](Tensor x) { return hasChannelsLast ? x.transpose(1, 2) : x; };
-  if (hasChannelsLast)
-    std::swap(sizes[1], sizes[2]);
-  Tensor zeros = b.full(sizes, 0, terms.dtype());
-  Tensor sums = b.tensor("aten.scatter_add", zeros.shape(), zeros.dtype(),
-                         {zeros, hasChannelsLast ? 1 : -1, stored(places), stored(terms)});
-  return stored(sums).view(input.sizes()).to(input.dtype());
+  auto asRows = [&](Tensor x) {
+    return x.transpose(1, 2).view({sizes[0], b.product({x.size(2), sizes[1]})});
+  };
+  places = asRows(places * sizes[1] + b.arange(sizes[1]).along(1, 3));
+  terms = asRows(terms);
+  Tensor sums = scattered({sizes[0], b.product({sizes[2], sizes[1]})});
+  return sums.view({sizes[0], sizes[2], sizes[1]})
+      .transpose(1, 2)
+      .view(input.sizes())
+      .to(input.dtype());
 }
 
 template <int rank>
