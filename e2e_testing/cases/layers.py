@@ -5,6 +5,7 @@ import math
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 from ..harness.framework import between, case, exactly, floats, ints, module_case
 
@@ -106,6 +107,15 @@ module_case(
     floats("n", "m", 3),
 )
 module_case("layers_gru_dynamic_length", lambda: nn.GRU(3, 4, bias=False), floats("m", 2, 3))
+
+
+class PackedLstm(nn.LSTM):
+    def forward(self, x, lengths):
+        outputs, last = super().forward(pack_padded_sequence(x, lengths, enforce_sorted=False))
+        return pad_packed_sequence(outputs, total_length=3), last
+
+
+module_case("layers_lstm_packed", lambda: PackedLstm(3, 4, bidirectional=True), floats(3, 4, 3), ints(1, 4, 4))
 case(
     "layers_soft_margin_overflows_float16",
     lambda x, y: F.soft_margin_loss(x, y, reduction="none"),

@@ -2,6 +2,7 @@
 // it waits for no other, and its weights stay in one core's cache.
 #include "Tiles.h"
 #include "kiln/Codegen/Common/Emitters.h"
+#include "kiln/Codegen/Common/ScalarKernels.h"
 
 namespace kiln {
 namespace {
@@ -15,6 +16,8 @@ public:
         steps(outputs.shape[0]), batch(outputs.shape[1]),
         directions(outputs.shape[2].staticValue()), units(op.units()), width(op.gates() * units) {
     outputs.value = last.value = {};
+    if (op.getLengths())
+      lengths = context.views.of(op.getLengths());
     // A dynamic batch is cut into a few tiles.
     constexpr int64_t kDynamicRows = 8;
     int64_t parts = llvm::divideCeilSigned(context.target().getThreads(), directions);
@@ -28,6 +31,8 @@ public:
     matmul.pack(context);
     SmallVector<iree::Buffer> buffers = matmul.buffers();
     buffers.append({inputs.buffer, bias.buffer, initial.buffer});
+    if (lengths)
+      buffers.push_back(lengths->buffer);
     Values results = context.dispatch("recurrence_" + spelled({steps, batch, directions, units}),
                                       ceilDiv(batch, rows) * directions, buffers, {outputs, last},
                                       [&](iree::KernelBody &b) { emitItem(b, matmul); });
@@ -72,6 +77,17 @@ private:
     });
   }
 
+  Size lengthOf(iree::KernelBody &b, const Size &sequence) const {
+    return {b, arith::IndexCastOp::create(b, b.getIndexType(), readView(b, *lengths, sequence))};
+  }
+
+  Size longestOf(VectorCode &code, const Size &first, const Size &count) const {
+    auto longer = [&](const Size &sequence, const Values &most) {
+      return Values{max(Size(code.b, most[0]), lengthOf(code.b, sequence)).materialize(code.b)};
+    };
+    return {code.b, code.repeat(first, first + count, {Size(0).materialize(code.b)}, longer)[0]};
+  }
+
   void emitItem(iree::KernelBody &b, const TiledGroup &matmul) const {
     VectorCode code(b, b.target.lanes());
     Size part = b.item, direction = b.peel(part, directions), sequences = b.import(batch);
@@ -101,32 +117,45 @@ private:
     tiles.inputs[0].memref = state;
     Value gates = tiles.output.memref = b.scratch(rows * width, b.getF32Type());
     Stage cell{op.getBody(), llvm::to_vector(llvm::seq<int64_t>(op.getBody()->getNumArguments()))};
+    auto advance = [&](const Size &time, const Size &row, const Size &unit, Value mask) {
+      Values given;
+      for (int64_t gate : llvm::seq(op.gates()))
+        given.push_back(read(inputs, {time, first + row, direction, unit + gate * units}, mask));
+      for (int64_t gate : llvm::seq(op.gates())) {
+        Value sum = code.load(gates, row * width + unit + gate * units, 1, mask);
+        given.push_back(
+            arith::AddFOp::create(b, sum, read(bias, {direction, unit + gate * units}, mask)));
+      }
+      for (int64_t number : llvm::seq(op.states()))
+        given.push_back(code.load(state, inState(number, row, unit), 1, mask));
+      for (int64_t number = 0; Value wanted : op.getBody()->getTerminator()->getOperands()) {
+        Value next = code.evaluate(cell, {}, [&](int64_t at) { return given[at]; }, wanted);
+        if (number == 0)
+          write(next, 0, {time, first + row, direction, unit}, mask);
+        code.store(next, state, inState(number++, row, unit), mask);
+      }
+    };
+    Size longest = lengths ? longestOf(code, first, count) : length;
     code.repeat(0, length, [&](const Size &step) {
+      Size time = step + direction * (length - 1 - step * 2), panels = matmul.s.panels;
       // Weights that overflow the cache are read back and forth, so that the latest are still
       // there.
-      Size panels = matmul.s.panels;
-      code.repeat(0, panels, [&](const Size &number) {
-        Size panel = number + step % 2 * (panels - 1 - number * 2);
-        tiles.run({panel, panel + 1}, {0, count});
-      });
-      Size time = step + direction * (length - 1 - step * 2);
+      auto multiply = [&] {
+        code.repeat(0, panels, [&](const Size &number) {
+          Size panel = number + step % 2 * (panels - 1 - number * 2);
+          tiles.run({panel, panel + 1}, {0, count});
+        });
+      };
+      lengths ? code.branch(b.isBelow(time, longest), multiply, [] {}) : multiply();
       eachVector(code, count, [&](const Size &row, const Size &unit, Value mask) {
-        Values given;
-        for (int64_t gate : llvm::seq(op.gates()))
-          given.push_back(read(inputs, {time, first + row, direction, unit + gate * units}, mask));
-        for (int64_t gate : llvm::seq(op.gates())) {
-          Value sum = code.load(gates, row * width + unit + gate * units, 1, mask);
-          given.push_back(
-              arith::AddFOp::create(b, sum, read(bias, {direction, unit + gate * units}, mask)));
-        }
-        for (int64_t number : llvm::seq(op.states()))
-          given.push_back(code.load(state, inState(number, row, unit), 1, mask));
-        for (int64_t number = 0; Value wanted : op.getBody()->getTerminator()->getOperands()) {
-          Value next = code.evaluate(cell, {}, [&](int64_t at) { return given[at]; }, wanted);
-          if (number == 0)
-            write(next, 0, {time, first + row, direction, unit}, mask);
-          code.store(next, state, inState(number++, row, unit), mask);
-        }
+        if (!lengths)
+          return advance(time, row, unit, mask);
+        code.branch(
+            b.isBelow(time, lengthOf(b, first + row)), [&] { advance(time, row, unit, mask); },
+            [&] {
+              write(code.splat(b.getF32FloatAttr(0)), 0, {time, first + row, direction, unit},
+                    mask);
+            });
       });
     });
 
@@ -140,6 +169,7 @@ private:
   const KernelContext &context;
   mutable RecurrenceOp op;
   View inputs, bias, initial;
+  std::optional<View> lengths;
   iree::Buffer outputs, last;
   Size steps, batch;
   /// `width` counts the gates of all units, and `rows` the sequences of a work item.

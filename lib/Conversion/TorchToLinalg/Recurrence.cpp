@@ -44,15 +44,17 @@ constexpr Cell kCells[] = {
 } // namespace
 
 static Lowered recurrence(Builder &b, Tensor inputs, Tensor weight, Tensor bias, Tensor initial,
-                          StringRef name) {
+                          std::optional<Tensor> lengths, StringRef name) {
   const Cell *cell = llvm::find_if(kCells, [&](const Cell &x) { return x.name == name; });
   if (cell == std::end(kCells) || inputs.rank() != 4 || initial.rank() != 4 ||
       !b.requireEqual(inputs.size(1), initial.size(2)))
     return refuse("it needs a known cell, and inputs and a state of rank 4 with one batch");
+  if (lengths && (lengths->rank() != 1 || !b.requireEqual(inputs.size(1), lengths->size(0))))
+    return refuse("it needs one length for each sequence");
   Indices shape = inputs.shape().with(3, initial.size(3));
   Value init = b.empty(shape, inputs.dtype());
   auto op = RecurrenceOp::create(b, init.getType(), Value(initial).getType(), inputs, weight, bias,
-                                 init, initial);
+                                 init, initial, lengths ? Value(*lengths) : Value());
   {
     OpBuilder::InsertionGuard guard(b);
     Block *body = b.createBlock(&op.getCell());

@@ -94,13 +94,15 @@ def Kiln_RecurrenceOp : Op<Kiln_Dialect, "recurrence",
     `outputs` are that of each step: [step, batch, direction, unit]. The second direction runs backwards.
     The cell takes one unit's gates of the input, those of the hidden state, and its states. It yields
     the next states. `init` only gives the sizes of the outputs.
+    With `lengths`, a sequence skips the steps from its length on: its states stay, and its outputs are 0.
   }];
   let arguments = (ins 4DTensorOf<[F32]>:$inputs, 3DTensorOf<[F32]>:$weight, 2DTensorOf<[F32]>:$bias,
-                       4DTensorOf<[F32]>:$init, 4DTensorOf<[F32]>:$initial);
+                       4DTensorOf<[F32]>:$init, 4DTensorOf<[F32]>:$initial,
+                       Optional<1DTensorOf<[I64]>>:$lengths);
   let results = (outs 4DTensorOf<[F32]>:$outputs, 4DTensorOf<[F32]>:$last);
   let regions = (region SizedRegion<1>:$cell);
   let assemblyFormat = [{
-    $inputs `,` $weight `,` $bias `into` $init `,` $initial $cell attr-dict `:`
+    $inputs `,` $weight `,` $bias `into` $init `,` $initial (`lengths` $lengths^)? $cell attr-dict `:`
     functional-type(operands, results)
   }];
   let hasRegionVerifier = 1;

@@ -113,8 +113,7 @@ class Arguments:
 
     def paths(self) -> list[Path]:
         """One for each leaf."""
-        numbered = pytree.tree_unflatten(range(len(self.leaves)), self.structure)
-        return [tuple(map(plain_key, path)) for path, _ in pytree.tree_flatten_with_path(numbered)[0]]
+        return [tuple(map(plain_key, path)) for path, _ in pytree.tree_flatten_with_path(self.tree())[0]]
 
     def key(self) -> Hashable:
         """Equal for calls that a compiled program cannot tell apart."""

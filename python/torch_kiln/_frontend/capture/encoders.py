@@ -6,14 +6,14 @@ That leaves zeros at the padded positions. PyTorch turns it off for any trace, s
 import contextlib
 import contextvars
 import dataclasses
-import threading
 import types
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
-from unittest import mock
 
 import torch
 from torch import Tensor
+
+from .patches import replaced_in_this_thread
 
 _PYTORCHS_FORWARD = torch.nn.TransformerEncoder.forward
 
@@ -58,24 +58,14 @@ class _NeedsGradMode(BaseException):
 
 class _Encoders:
     def __init__(self, caller: Switches) -> None:
-        self._caller, self._thread = caller, threading.current_thread()
+        self._caller = caller
         self.has_grad_mode = False
         self.depends_on: Switches | None = None
 
     @contextlib.contextmanager
-    def _replaced(self, owner: Any, name: str, ours: Callable[..., Any]) -> Iterator[None]:
-        native = getattr(owner, name)
-
-        def call(*args: Any, **kwargs: Any) -> Any:
-            return (ours if threading.current_thread() is self._thread else native)(*args, **kwargs)
-
-        with mock.patch.object(owner, name, call):
-            yield
-
-    @contextlib.contextmanager
     def as_in_eager(self) -> Iterator[None]:
         with (
-            self._replaced(torch.nn.TransformerEncoder, "forward", self._forward),
+            replaced_in_this_thread(torch.nn.TransformerEncoder, "forward", self._forward),
             torch.enable_grad() if self.has_grad_mode else contextlib.nullcontext(),
         ):
             yield
@@ -105,7 +95,7 @@ class _Encoders:
                     padding = dropped
                 elif padding.is_floating_point():
                     padding = padding.masked_fill(dropped, -torch.inf)
-            with self._replaced(torch.overrides, "has_torch_function", _has_subclass):
+            with replaced_in_this_thread(torch.overrides, "has_torch_function", _has_subclass):
                 result = _PYTORCHS_FORWARD(layers, src, mask, padding, is_causal)
             result = result if dropped is None else zeroed(result, dropped)
         return result if encoder.norm is None else encoder.norm(result)

@@ -12,6 +12,7 @@ from torch.utils import _pytree as pytree
 
 from ..._runtime.arrays import identity, is_on_gpu
 from ...errors import CaptureError
+from ..decompositions.layers.packing import drop_unused_packing
 from . import compiling_flag, history, torchscript
 from .arguments import Arguments, containers_in
 from .assignments import Assignments, Store, history_error, settings_among, step_of
@@ -25,6 +26,7 @@ from .metadata import DataAssignments, require_same_weights, view_key
 from .model import Model
 from .objects import StandIns, Update, require_callers_own
 from .origins import is_users
+from .packed_sequences import with_packed_sequences
 from .plain_numbers import as_plain_numbers
 from .python_state import Change, PythonState, undo
 from .results import ResultTemplate
@@ -130,6 +132,7 @@ class ModelTracer:
             _NonStrictTorchFunctionHandler(),
             self.reads.recorded(self._name_of),
             as_in_eager(),
+            with_packed_sequences(),
             compiling_flag.answered(),
             as_plain_numbers() if fakes.has_undeclared_symbols else contextlib.nullcontext(),
             DataAssignments(self.storages, self._state.reach),
@@ -189,6 +192,7 @@ class ModelTracer:
 
         assignments.place_stand_ins()
         traced, outcome = self._trace(call, inputs), outcomes.pop()
+        drop_unused_packing(traced)
         require_same_weights(traced)
         self._require_same_arrays(traced)
         varying, _ = self.storages.varying(traced.graph, traced, list(assignments.stand_ins.values()))

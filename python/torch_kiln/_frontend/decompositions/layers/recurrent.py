@@ -12,6 +12,7 @@ from torch.nn.functional import linear
 from ..composites import expands
 from ..loops import repeat
 from ..registry import aten, decomposes, native
+from .packing import Sequences, packed, padded, sequences_of
 
 Tensors = Sequence[torch.Tensor]
 Cell = Callable[[torch.Tensor, torch.Tensor, Tensors], Tensors]
@@ -39,8 +40,9 @@ _CELLS: dict[str, Cell] = {
 # Kiln.td describes the operands, and has this limit.
 _MOST_UNITS = 8192
 _recurrence = native(
-    "recurrence(Tensor inputs, Tensor weight, Tensor bias, Tensor initial, str cell) -> (Tensor, Tensor)",
-    lambda inputs, weight, _, initial, __: (
+    "recurrence(Tensor inputs, Tensor weight, Tensor bias, Tensor initial, Tensor? lengths, str cell)"
+    " -> (Tensor, Tensor)",
+    lambda inputs, weight, _, initial, *__: (
         inputs.new_empty(*inputs.shape[:3], weight.size(2)),
         initial.new_empty(initial.shape),
     ),
@@ -74,56 +76,79 @@ def _suits_kernel(x: torch.Tensor, state: Tensors, weights: Tensors) -> bool:
 
 
 def _whole_layer(
-    cell: str, x: torch.Tensor, state: Tensors, weights: Tensors, has_biases: bool, directions: int
+    cell: str,
+    x: torch.Tensor,
+    state: Tensors,
+    weights: Tensors,
+    has_biases: bool,
+    directions: int,
+    lengths: torch.Tensor | None,
 ) -> Tensors:
     """One matmul applies the input's weights for all steps and directions."""
     each = len(weights) // directions
     input_weight, hidden_weight, *biases = (torch.stack([*weights[n::each]]) for n in range(each))
     input_bias, hidden_bias = biases if has_biases else [x.new_zeros(hidden_weight.shape[:2])] * 2
     inputs = linear(x, input_weight.flatten(0, 1), input_bias.flatten()).unflatten(2, input_bias.shape)
-    outputs, last = _recurrence(inputs, hidden_weight, hidden_bias, torch.stack(list(state)), cell)
+    outputs, last = _recurrence(inputs, hidden_weight, hidden_bias, torch.stack(list(state)), lengths, cell)
     return outputs.flatten(2), *last.unbind()
 
 
-def _scan(cell: Cell, x: torch.Tensor, state: Tensors, weights: Tensors, has_biases: bool) -> Tensors:
-    """One direction of one layer: its outputs, and then its last state."""
+def _scan(
+    cell: Cell, x: torch.Tensor, state: Tensors, weights: Tensors, has_biases: bool, mask: torch.Tensor | None
+) -> Tensors:
+    """One direction of one layer: its outputs, and then its last state. It stays where `mask` is false."""
     input_weight, hidden_weight, *rest = weights
     input_bias, hidden_bias, *projection = (
         rest if has_biases else (None, hidden_weight.new_zeros(hidden_weight.size(0)), *rest)
     )
     count = len(state)
+    series = [linear(x, input_weight, input_bias), *([] if mask is None else [mask])]
 
-    def advance(inner: torch.Tensor, state: Tensors, weight: Any, bias: Any, *projection: Any) -> Tensors:
-        hidden, *memory = cell(inner, linear(state[0], weight, bias), state)
-        return linear(hidden, *projection) if projection else hidden, *memory
+    def advance(row: Tensors, state: Tensors, weight: Any, bias: Any, *projection: Any) -> Tensors:
+        hidden, *memory = cell(row[0], linear(state[0], weight, bias), state)
+        following = linear(hidden, *projection) if projection else hidden, *memory
+        if mask is None:
+            return following
+        return [
+            torch.where(row[1], new, old.to(new.dtype)) for new, old in zip(following, state, strict=True)
+        ]
 
     def step(t: torch.Tensor, outputs: torch.Tensor, *others: torch.Tensor) -> Tensors:
-        state, (inputs, *weights) = others[:count], others[count:]
-        following = advance(inputs.index_select(0, t[None])[0], state, *weights)
+        state, rest = others[:count], others[count:]
+        row = [each.index_select(0, t[None])[0] for each in rest[: len(series)]]
+        following = advance(row, state, *rest[len(series) :])
         return outputs.index_put([t[None]], following[0][None]), *following
 
-    inputs = linear(x, input_weight, input_bias)
     fixed: list[Any] = [hidden_weight, hidden_bias, *projection]
     if not isinstance(x.size(0), int):
-        return repeat(x.size(0), step, [x.new_zeros(x.size(0), *state[0].shape), *state], [inputs, *fixed])
+        return repeat(x.size(0), step, [x.new_zeros(x.size(0), *state[0].shape), *state], [*series, *fixed])
     outputs = []
-    for inner in inputs.unbind():
-        state = advance(inner, state, *fixed)
+    for row in zip(*(each.unbind() for each in series), strict=True):
+        state = advance(row, state, *fixed)
         outputs.append(state[0])
     return torch.stack(outputs), *state
 
 
 def _layer(
-    cell: str, x: torch.Tensor, state: Tensors, weights: Tensors, has_biases: bool, directions: int
+    cell: str,
+    x: torch.Tensor,
+    state: Tensors,
+    weights: Tensors,
+    has_biases: bool,
+    directions: int,
+    sequences: Sequences | None = None,
 ) -> Tensors:
     """The outputs of a layer's directions side by side, and then their last states."""
     if _suits_kernel(x, state, weights):
-        return _whole_layer(cell, x, state, weights, has_biases, directions)
+        return _whole_layer(
+            cell, x, state, weights, has_biases, directions, sequences.lengths if sequences else None
+        )
     each, halves, last_states = len(weights) // directions, [], []
     for backwards in range(directions):
         own = weights[backwards * each : (backwards + 1) * each]
+        mask = None if sequences is None else sequences.mask(3).flip(0) if backwards else sequences.mask(3)
         outputs, *last = _scan(
-            _CELLS[cell], x.flip(0) if backwards else x, [s[backwards] for s in state], own, has_biases
+            _CELLS[cell], x.flip(0) if backwards else x, [s[backwards] for s in state], own, has_biases, mask
         )
         halves.append(outputs.flip(0) if backwards else outputs)
         last_states.append(last)
@@ -141,6 +166,7 @@ def _network(
     train: bool,
     bidirectional: bool,
     batch_first: bool,
+    sequences: Sequences | None = None,
 ) -> Any:
     states = [initial] if torch.is_tensor(initial) else initial
     last_states = []
@@ -149,15 +175,27 @@ def _network(
         x = torch.dropout(x, dropout, train) if layer else x
         state = [s[layer * directions : (layer + 1) * directions] for s in states]
         own = weights[layer * each : (layer + 1) * each]
-        x, *last = _layer(cell, x, state, own, has_biases, directions)
+        x, *last = _layer(cell, x, state, own, has_biases, directions, sequences)
         last_states.append(last)
     return x.transpose(0, 1) if batch_first else x, *map(torch.cat, zip(*last_states, strict=True))
+
+
+def _packed_network(
+    cell: str, data: torch.Tensor, batch_sizes: torch.Tensor, initial: Any, *rest: Any
+) -> Any:
+    count = (initial if torch.is_tensor(initial) else initial[0]).size(1)
+    sequences = sequences_of(batch_sizes, count)
+    outputs, *last = _network(
+        cell, padded(data, sequences), initial, *rest, batch_first=False, sequences=sequences
+    )
+    return packed(outputs, sequences), *last
 
 
 _OPS = {"lstm": aten.lstm, "gru": aten.gru, "tanh": aten.rnn_tanh, "relu": aten.rnn_relu}
 # PyTorch's own expansions leave out the dropout between layers, and make an LSTM one op of oneDNN's.
 for _cell, _op in _OPS.items():
     expands(_op.input, functools.partial(_network, _cell))
+    expands(_op.data, functools.partial(_packed_network, _cell))
 
 
 @decomposes(aten.mkldnn_rnn_layer.default)
