@@ -115,7 +115,9 @@ class PackedLstm(nn.LSTM):
         return pad_packed_sequence(outputs, total_length=3), last
 
 
-module_case("layers_lstm_packed", lambda: PackedLstm(3, 4, bidirectional=True), floats(3, 4, 3), ints(1, 4, 4))
+module_case(
+    "layers_lstm_packed", lambda: PackedLstm(3, 4, bidirectional=True), floats(3, 4, 3), ints(1, 4, 4)
+)
 case(
     "layers_soft_margin_overflows_float16",
     lambda x, y: F.soft_margin_loss(x, y, reduction="none"),

@@ -131,6 +131,24 @@ def test_a_list_of_sequences():
     assert_matches(quickly(model, args)(*args), model(*args))
 
 
+def test_lengths_as_a_list():
+    layer = nn.RNN(6, 4)
+
+    def model(x, lengths):
+        return layer(pack(x, lengths.tolist()))[1]
+
+    fast, args = quickly(model, batch(3, 1, 3)), batch(3, 2, 1)
+    assert_matches(fast(*args), model(*args))
+
+
+def test_scripted_code_is_refused():
+    def model(x, lengths):
+        return pack_padded_sequence(x, lengths, batch_first=True).data
+
+    with pytest.raises(torch_kiln.CaptureError, match="scripted code cannot use packed sequences"):
+        quickly(torch.jit.script(model), batch(3, 3, 1))
+
+
 def test_training():
     class Classifier(nn.Module):
         def __init__(self):

@@ -34,6 +34,9 @@ class _Packing(TorchFunctionMode):
         # That function compares this size with `total_length`, which `pad_packed` does at run time.
         if func is Tensor.size and args[0].dim() == 1 and _is_running(pad_packed_sequence):
             return -1
+        # For `lengths.tolist()`. Only `torch.tensor` keeps the numbers of a list symbolic.
+        if func is torch.as_tensor and len(args) == 1 and isinstance(args[0], list | tuple):
+            func = torch.tensor if any(isinstance(x, torch.SymInt) for x in args[0]) else func
         return _OURS.get(func, func)(*args, **kwargs or {})
 
 

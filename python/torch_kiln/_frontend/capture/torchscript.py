@@ -18,6 +18,7 @@ from typing import Any
 
 import torch
 
+from ...errors import CaptureError
 from . import origins
 
 _SCRIPTED: Any = (torch._C.ScriptFunction, torch._C.ScriptMethod)
@@ -273,8 +274,13 @@ def interpreted() -> Iterator[None]:
 
     def replacement(native: Callable[..., Any]) -> Callable[..., Any]:
         def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-            if threading.current_thread() is thread and _is_covered(graph := function.inlined_graph):
-                return _interpret(function, graph, args, kwargs)
+            if threading.current_thread() is thread:
+                if _is_covered(graph := function.inlined_graph):
+                    return _interpret(function, graph, args, kwargs)
+                if any(
+                    map(graph.findAllNodes, ("aten::_pack_padded_sequence", "aten::_pad_packed_sequence"))
+                ):
+                    raise CaptureError("scripted code cannot use packed sequences; compile the Python module")
             return native(function, *args, **kwargs)
 
         return call
