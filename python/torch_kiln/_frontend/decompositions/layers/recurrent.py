@@ -185,9 +185,8 @@ def _packed_network(
 ) -> Any:
     count = (initial if torch.is_tensor(initial) else initial[0]).size(1)
     sequences = sequences_of(batch_sizes, count)
-    outputs, *last = _network(
-        cell, padded(data, sequences), initial, *rest, batch_first=False, sequences=sequences
-    )
+    options: Any = {"batch_first": False, "sequences": sequences}
+    outputs, *last = _network(cell, padded(data, sequences), initial, *rest, **options)
     return packed(outputs, sequences), *last
 
 
