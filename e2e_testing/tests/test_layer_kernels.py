@@ -244,3 +244,28 @@ def test_top_k_gives_places_and_checks_its_length():
         assert_matches(fast(x), x.topk(5))
     with pytest.raises(torch_kiln.KilnError):
         fast(torch.randn(2, 4))
+
+
+def test_narrow_groups_share_their_work_items():
+    layer = nn.Conv2d(40, 40, 3, padding=1, groups=10)
+    calls = [(torch.randn(batch, 40, 13, 11),) for batch in (2, 3)]
+    checked(layer, calls[0])
+    checked(layer, *calls, dynamic_shapes=({0: Dim("n")},))
+
+
+def test_borders_of_any_size_share_a_kernel():
+    layers = [nn.Conv2d(16, 16, 3, stride=2, padding=(1 + n, 2)) for n in range(4)]
+    model, x = nn.Sequential(*layers), torch.randn(2, 16, 40, 31)
+    assert checked(model, (x,)).count("border") == 3
+    source = zlib.decompress(torch_kiln.compile(model, (x,))._main_program().code.source).decode()
+    assert len(set(re.findall(r"@border_\d+", source))) < 3
+
+
+def test_a_formula_of_positions_keeps_the_channels_last_at_batch_1():
+    first, second = nn.Conv2d(16, 32, 1), nn.Conv2d(32, 16, 3)
+    pool = nn.AvgPool2d(3, 1, 1, count_include_pad=False)
+    model, x = nn.Sequential(first, pool, nn.GroupNorm(4, 32), second), torch.randn(1, 16, 9, 12)
+    fast = torch_kiln.compile(model, (x,))
+    assert_matches(fast(x), model(x))
+    source = zlib.decompress(fast._main_program().code.source).decode()
+    assert "1x9x12x32xf32" in source and "1x32x9x12xf32" not in source

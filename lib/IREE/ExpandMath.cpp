@@ -43,8 +43,8 @@ static Scalar exactRemainder(ImplicitLocOpBuilder &b, Scalar x, Scalar y) {
   return ((magnitude(x) < kInfinity) & (magnitude(y) > 0)).select(result, x.like(kNaN));
 }
 
-/// sin(x + quarters * pi / 2), with the angle reduced in fixed point. Vulkan's own sine is good
-/// only to 2 ** -11, and only within one turn.
+/// sin(x + quarters * pi / 2), with the angle reduced in fixed point, which needs no branch for a
+/// huge one. Vulkan's own sine is good only to 2 ** -11, and only within one turn.
 static Scalar float32Sine(ImplicitLocOpBuilder &b, Scalar x, int quarters) {
   Type word = b.getIntegerType(64, false);
   auto constant = [&](uint64_t bits) {
@@ -54,29 +54,45 @@ static Scalar float32Sine(ImplicitLocOpBuilder &b, Scalar x, int quarters) {
   // The 64 bits of 2 / pi that end at this place make the product count in 2 ** -62 quarter turns.
   Scalar place = max(bits.apply<arith::ShRUIOp>(bits.like(23)), bits.like(88)) - 88;
   std::array digits{constant(0), constant(0xa2f9836e4e441529), constant(0xfc2757d1f534ddc0),
-                    constant(0xdb6295993c439041)};
+                    constant(0xdb6295993c439041), constant(0xfe5163abdebbc561)};
   auto digitsAt = [&](size_t next) {
     return (place < 64)
         .select(digits[next], (place < 128).select(digits[next + 1], digits[next + 2]));
   };
   Scalar shift = (place & place.like(63)).to(word);
-  Scalar window = digitsAt(0).apply<arith::ShLIOp>(shift) |
-                  digitsAt(1).apply<arith::ShRUIOp>(constant(1)).apply<arith::ShRUIOp>(-shift + 63);
-  Scalar turns = ((bits & bits.like(0x7fffff)) + 0x800000).to(word) * window;
+  auto shifted = [&](Scalar value, uint64_t count) {
+    return value.apply<arith::ShRUIOp>(constant(count));
+  };
+  auto window = [&](Scalar first, Scalar second) {
+    return first.apply<arith::ShLIOp>(shift) |
+           shifted(second, 1).apply<arith::ShRUIOp>(-shift + 63);
+  };
+  // 32 more bits keep the precision of an angle that is nearly a multiple of pi / 2.
+  Scalar middle = digitsAt(1), mantissa = ((bits & bits.like(0x7fffff)) + 0x800000).to(word);
+  Scalar turns = mantissa * window(digitsAt(0), middle) +
+                 shifted(mantissa * shifted(window(middle, digitsAt(2)), 32), 32);
 
   Type half = b.getIntegerType(32, true);
-  Scalar quadrant = (turns + 0x1p61).apply<arith::ShRUIOp>(constant(62)).to(half) + quarters;
-  auto piece = [&](uint64_t first) {
-    return turns.apply<arith::ShRUIOp>(constant(first)).to(half);
-  };
-  Scalar rest =
-      piece(30).to(x.dtype()) + (piece(14) & quadrant.like(0xffff)).to(x.dtype()) * 0x1p-16;
-  rest = (magnitude(x) < 0.78).select(magnitude(x), rest * (std::numbers::pi * 0x1p-33));
-  auto series = [&](int first) {
-    return polynomial(rest * rest, 6,
-                      [&](int k) { return (k % 2 ? -1 : 1) / std::tgamma(2 * k + first + 1); });
-  };
-  Scalar result = (quadrant & quadrant.like(1)).toBool().select(series(0), rest * series(1));
+  Scalar quadrant = shifted(turns + 0x1p61, 62).to(half) + quarters;
+  // What is left, in 2 ** -32 quarter turns, is the sum of two floats. So is the angle.
+  Scalar whole = shifted(turns, 30).to(half), top = whole & whole.like(-256);
+  Scalar fraction = (turns.to(half) & whole.like(0x3fffffff)).to(x.dtype()) * 0x1p-30;
+  Scalar high = top.to(x.dtype()), low = (whole - top).to(x.dtype());
+  Scalar sum = high + low + fraction, lost = high - sum + low + fraction;
+  constexpr double kUnit = std::numbers::pi * 0x1p-33, kRoughUnit = static_cast<float>(kUnit);
+  Scalar isSmall = magnitude(x) < 0.78, rest = sum * kRoughUnit;
+  Scalar error = sum.apply<math::FmaOp>(x.like(kRoughUnit), -rest) + sum * (kUnit - kRoughUnit) +
+                 lost * kRoughUnit;
+  rest = isSmall.select(magnitude(x), rest);
+  error = isSmall.select(x.like(0), error);
+
+  Scalar square = rest * rest;
+  Scalar odd = fusedPolynomial(square, {-1. / 6, 1. / 120, -1. / 5040, 1. / 362880});
+  Scalar even = fusedPolynomial(square, {-0.5, 1. / 24, -1. / 720, 1. / 40320, -1. / 3628800});
+  Scalar result = (quadrant & quadrant.like(1))
+                      .toBool()
+                      .select(square.apply<math::FmaOp>(even, -rest * error) + 1,
+                              rest + (rest * square).apply<math::FmaOp>(odd, error));
   result = (quadrant & quadrant.like(2)).toBool().select(-result, result);
   result = quarters == 0 ? result * withSignOf(x.like(1), x) : result;
   return (magnitude(x) < kInfinity).select(result, x.like(kNaN));
@@ -134,15 +150,6 @@ static Scalar expandLast(ImplicitLocOpBuilder &b, Operation *op) {
   return result;
 }
 
-/// The functions that need more than float32 to be exact, as well as float32 can do them.
-static Scalar withoutFloat64(ImplicitLocOpBuilder &b, Operation *op, Scalar x, Scalar y) {
-  if (isa<math::SinOp, math::CosOp>(op))
-    return float32Sine(b, x, isa<math::CosOp>(op));
-  if (!isa<math::PowFOp>(op))
-    return {};
-  return signedPower(x, y, (y * magnitude(x).apply<math::LogOp>()).apply<math::ExpOp>());
-}
-
 /// IREE's host cannot convert a float64 to an int64, as sizes like 1.5 * n need.
 static Scalar truncateOnHost(ImplicitLocOpBuilder &b, Scalar x) {
   Type integer = torch::int64Dtype(b.getContext());
@@ -169,6 +176,8 @@ static Scalar expand(ImplicitLocOpBuilder &b, Operation *op, bool hasFloat64) {
     return float32Erf(x);
   if (from.isF32() && isa<math::TanhOp>(op))
     return float32Tanh(x);
+  if (from.isF32() && isa<math::SinOp, math::CosOp>(op))
+    return float32Sine(b, x, isa<math::CosOp>(op));
   // These are left for the last sweep.
   if (from.isF32() ? isa<math::ExpOp, math::LogOp>(op) : !from.isF64())
     return {};
@@ -177,9 +186,10 @@ static Scalar expand(ImplicitLocOpBuilder &b, Operation *op, bool hasFloat64) {
   if (Scalar derived = deriveMath(op, x, y); derived.isPresent())
     return derived;
   if (!hasFloat64 && from.isF32())
-    return withoutFloat64(b, op, x, y);
-  Scalar wide =
-      float64Math(op, x.to(b.getF64Type()), y.to(b.getF64Type()), from.isF32() ? 128 : 1024);
+    return isa<math::PowFOp>(op)
+               ? signedPower(x, y, (y * magnitude(x).apply<math::LogOp>()).apply<math::ExpOp>())
+               : Scalar();
+  Scalar wide = float64Math(op, x.to(b.getF64Type()), y.to(b.getF64Type()));
   return wide.isPresent() ? wide.to(from) : wide;
 }
 

@@ -2,6 +2,15 @@
 
 namespace kiln::iree {
 
+Kernels::Kernels(ModuleOp module) : target(Target::of(module)), module(module) {
+  nextNumber = module.getBody()->getOperations().size();
+  for (Operation &op : module) {
+    auto name = op.getAttrOfType<StringAttr>(SymbolTable::getSymbolAttrName());
+    if (uint32_t number = 0; name && !name.getValue().rsplit('_').second.getAsInteger(10, number))
+      nextNumber = std::max(nextNumber, size_t{number} + 1);
+  }
+}
+
 KernelBody::KernelBody(Location loc, Block *block, ArrayRef<Buffer> buffers, size_t inputs,
                        Target target)
     : ImplicitLocOpBuilder(loc, block, block->end()), target(target), block(block),

@@ -94,13 +94,13 @@ static Scalar erf(Scalar x) {
 static Scalar modulo4(Scalar x) { return x - nearest(x * 0.25) * 4; }
 
 /// x * 2 / pi modulo 4, for huge x: each piece of 2 / pi times each half of x is exact.
-static Scalar quarterTurns(Scalar x, int exponentBits) {
+static Scalar quarterTurns(Scalar x) {
   APInt digits(kTwoOverPiBits, kTwoOverPi, 16);
   // The scaling keeps the last pieces from underflowing.
   auto [high, low] = halves(x * 0x1p-200);
   // In fixed point, since GPU drivers reorder sums of floats. The last shift drops whole turns.
   Scalar sum = bitsOf(x).like(0);
-  for (int done = 26; done < exponentBits + 86; done += 26) {
+  for (int done = 26; done < 1024 + 86; done += 26) {
     auto bits = static_cast<double>(digits.extractBitsAsZExtValue(26, kTwoOverPiBits - done));
     Scalar piece = x.like(std::ldexp(bits, 200 - done));
     for (Scalar half : {high, low})
@@ -110,12 +110,12 @@ static Scalar quarterTurns(Scalar x, int exponentBits) {
 }
 
 /// sin(x + quarters * pi / 2).
-static Scalar sine(Scalar x, double quarters, int exponentBits) {
+static Scalar sine(Scalar x, double quarters) {
   Scalar n = nearest(x * (2 / std::numbers::pi)), rest = x;
   for (double part : {0x1.921fb54442d18p+0, 0x1.1a62633145c07p-54, -0x1.f1976b7ed8fbcp-110})
     rest = lessMultiple(rest, n, x.like(part));
   Scalar isHuge = (magnitude(x) > 0x1p40) & (magnitude(x) < kInfinity);
-  Scalar turns = quarterTurns(isHuge.select(x, x.like(0)), exponentBits);
+  Scalar turns = quarterTurns(isHuge.select(x, x.like(0)));
   rest = isHuge.select((turns - nearest(turns)) * (std::numbers::pi / 2), rest);
   Scalar quadrant = isHuge.select(nearest(turns), n) + quarters;
   quadrant = quadrant - (quadrant * 0.25).apply<math::FloorOp>() * 4;
@@ -146,7 +146,7 @@ static Scalar remainder(Scalar x, Scalar y) {
   return withSignOf(rest, x);
 }
 
-Scalar float64Math(Operation *op, Scalar x, Scalar y, int exponentBits) {
+Scalar float64Math(Operation *op, Scalar x, Scalar y) {
   return TypeSwitch<Operation *, Scalar>(op)
       .Case([&](math::ExpOp) { return preciseExp(x); })
       .Case([&](math::Exp2Op) { return exp2(x); })
@@ -155,8 +155,8 @@ Scalar float64Math(Operation *op, Scalar x, Scalar y, int exponentBits) {
       .Case([&](math::Log10Op) { return preciseLog(x) / x.like(std::numbers::ln10); })
       .Case([&](math::PowFOp) { return signedPower(x, y, exp2(y * log2(magnitude(x)))); })
       .Case([&](math::ErfOp) { return erf(x); })
-      .Case([&](math::SinOp) { return sine(x, 0, exponentBits); })
-      .Case([&](math::CosOp) { return sine(x, 1, exponentBits); })
+      .Case([&](math::SinOp) { return sine(x, 0); })
+      .Case([&](math::CosOp) { return sine(x, 1); })
       .Case([&](arith::RemFOp) { return remainder(x, y); })
       .Default([](Operation *) { return Scalar(); });
 }

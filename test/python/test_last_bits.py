@@ -1,5 +1,8 @@
 """Functions whose last bits matter. Near 1, those of tanh are the whole of its gradient."""
 
+import math
+
+import pytest
 import torch
 
 import torch_kiln
@@ -19,3 +22,15 @@ def test_exp_is_within_a_step_down_to_zero():
     exact = x.double().exp()
     step = 2.0 ** (exact.log2().floor().clamp_min(-126) - 23)
     assert ((torch_kiln.compile(torch.exp, (x,))(x) - exact).abs() / step).max() < 1.1
+
+
+@pytest.mark.parametrize("function", [torch.sin, torch.cos])
+def test_sine_is_within_a_step_at_any_angle(function):
+    anything = torch.randint(0x7F800000, (200_000,), dtype=torch.int32).view(torch.float32)
+    near_zeros = (torch.arange(100_000, dtype=torch.float64) * (math.pi / 2)).float()
+    # No float32 is closer to a multiple of pi / 2.
+    closest = torch.tensor([16367173 * 2.0**72])
+    x = torch.cat([anything, -near_zeros, closest, torch.linspace(-7, 7, 100_000)])
+    exact = function(x.double())
+    step = 2.0 ** (exact.abs().log2().floor().clamp_min(-126) - 23)
+    assert ((torch_kiln.compile(function, (x,))(x) - exact).abs() / step).max() < 1.3

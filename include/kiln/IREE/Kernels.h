@@ -76,9 +76,7 @@ struct Grid {
 /// Adds kernels to a module, once for each distinct body.
 class Kernels {
 public:
-  explicit Kernels(ModuleOp module)
-      : target(Target::of(module)), module(module),
-        nextNumber(module.getBody()->getOperations().size()) {}
+  explicit Kernels(ModuleOp module);
 
   /// Builds a call that runs `emit`'s code in each thread of the grid. Only a lone result may be
   /// updated in place.

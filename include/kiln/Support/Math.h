@@ -11,8 +11,7 @@ namespace kiln {
 Scalar deriveMath(Operation *op, Scalar x, Scalar y);
 
 /// Those base functions, and a few that need more than them, in terms of float64 arithmetic.
-/// `exponentBits` is the base-2 logarithm of the largest argument that can occur.
-Scalar float64Math(Operation *op, Scalar x, Scalar y, int exponentBits);
+Scalar float64Math(Operation *op, Scalar x, Scalar y);
 
 /// The polynomial with `count` coefficients, from the constant one.
 Scalar polynomial(Scalar x, int count, function_ref<double(int)> coefficient);

@@ -18,22 +18,34 @@ void finishVector(VectorCode &code, const ContractionGroup &group, const Shape &
 
 Value emitBorder(const KernelContext &context, const iree::Buffer &padded, const Shape &before,
                  const Shape &inner, Value element) {
-  const Shape &shape = padded.shape;
-  auto emit = [&](iree::KernelBody &b, const Shape &at) {
-    auto fill = [&](OpBuilder &, Location) {
-      {
-        OpBuilder::InsertionGuard guard(b);
-        Size first = positionOf(0, contiguousStrides(b.import(shape)), at);
-        Size index(b, b.enterLoop(first, first + b.import(shape.back())).getInductionVar());
-        b.store(b.importNumber(element), b.memory({}), index);
-      }
-      scf::YieldOp::create(b);
-    };
-    Value isInside = liesWithin(b, at, before, inner, shape);
-    scf::IfOp::create(b, arith::XOrIOp::create(b, isInside, arith::ConstantIntOp::create(b, 1, 1)),
-                      fill);
+  // With the sizes as arguments, all layers share one kernel.
+  iree::Buffer result = padded;
+  result.shape = asArguments(context.b, padded.shape);
+  Shape first = asArguments(context.b, before), box = asArguments(context.b, inner);
+  size_t dim = padded.shape.size() - 2;
+  // An item takes some lines. It fills each whole if it is outside the box, and otherwise its ends.
+  Size lines = product(ArrayRef(padded.shape).take_front(dim));
+  Size each = max(kGrain / max(padded.shape.back(), 1), 1), count = asArgument(context.b, lines),
+       share = asArgument(context.b, each);
+  auto emit = [&](iree::KernelBody &b) {
+    Shape shape = b.import(result.shape);
+    Size start = b.item * b.import(share);
+    Size line(b,
+              b.enterLoop(start, min(start + b.import(share), b.import(count))).getInductionVar());
+    Shape at = b.unflatten(line, ArrayRef(shape).take_front(dim));
+    Value isInside = liesWithin(b, at, first, box, result.shape);
+    Size skipped(b, arith::SelectOp::create(b, isInside, b.import(box[dim]).materialize(b),
+                                            Size(0).materialize(b)));
+    Size side(b, b.enterLoop(0, 2).getInductionVar()), left = b.import(first[dim]);
+    Size from = side * (left + skipped), to = left + side * (shape[dim] - left);
+    Size index(b, b.enterLoop((line * shape[dim] + from) * shape.back(),
+                              (line * shape[dim] + to) * shape.back())
+                      .getInductionVar());
+    b.store(b.importNumber(element), b.memory({}), index);
   };
-  return dispatchEach(context, "border", Shape(shape.begin(), shape.end() - 1), {}, padded, emit);
+  Value value = context.dispatch("border", ceilDiv(lines, each), {}, result, emit)[0];
+  context.views.noteShape(value, padded.shape);
+  return value;
 }
 
 Value withBorder(const KernelContext &context, const ContractionGroup &group, Value stored) {

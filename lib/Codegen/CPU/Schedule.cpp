@@ -164,6 +164,14 @@ static void chooseItems(Schedule &s, const ContractionGroup &group, Target targe
   s.blocksOfK = chooseBlocksOfK(s, group);
 }
 
+/// Whether the batches lie side by side in each row, and are as narrow as a cache line. So are the
+/// groups of some convolutions.
+static bool sharesCacheLines(const Schedule &s, const ContractionGroup &group) {
+  return s.batchLoops.size() == 1 && s.batches.isStatic() && s.columns.isStatic() &&
+         s.columns.staticValue() <= kCacheLineFloats && estimate(s.rows) >= 8 * s.mr &&
+         group.output.strides[s.batchLoops[0]].sameAs(s.columns);
+}
+
 static Schedule chooseSchedule(const ContractionGroup &group, const Packing &packing, Target target,
                                int64_t bandRows) {
   constexpr int64_t kLongestLine = 1024;
@@ -217,6 +225,14 @@ static Schedule chooseSchedule(const ContractionGroup &group, const Packing &pac
   s.isTileMajor = s.line || rhsBytes <= (bandRows ? nearBytes(target) : cachedBytes(target) / 2);
   if (!bandRows)
     chooseItems(s, group, target, rhsBytes);
+  if (!bandRows && s.isTileMajor && !s.line && sharesCacheLines(s, group)) {
+    s.takesAllBatches = true;
+    s.rowsPerItem =
+        s.mr *
+        evenGroups(ceilDiv(s.rows, s.mr),
+                   std::min<int64_t>(estimate(s.rows) / (s.mr * target.getThreads() * 2), 4));
+    s.rowGroups = ceilDiv(s.rows, s.rowsPerItem);
+  }
   if (stages && s.rowsPerItem >= kFewestStagedTiles * s.mr)
     s.stagedPanels = s.isTileMajor ? s.panelsPerItem : 1;
   return s;

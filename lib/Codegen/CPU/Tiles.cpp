@@ -366,6 +366,8 @@ Value emitTiles(const KernelContext &context, TiledGroup tiled) {
     };
     Span panels = nextSpan(s.panelGroups, s.panelsPerItem, s.panels);
     Span rows = nextSpan(s.rowGroups, s.rowsPerItem, s.rows);
+    if (s.takesAllBatches)
+      batch = {b, b.enterLoop(0, s.batches).getInductionVar()};
     TileCode(b, tiled, batch).runStaged(panels, rows);
   };
   std::string kind = group.rhs ? "contract_" : group.reduction ? "reduce_" : "map_";

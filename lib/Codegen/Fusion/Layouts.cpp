@@ -124,7 +124,8 @@ static Value mapAsStored(const Planner &planner, linalg::GenericOp op) {
     return {};
   SmallVector<Value> alike;
   for (OpOperand *input : op.getDpsInputOperands())
-    if (op.getMatchingIndexingMap(input).isIdentity())
+    if (op.getMatchingIndexingMap(input).isMinorIdentityWithBroadcasting() &&
+        op.getShape(input) == op.getShape(op.getDpsInitOperand(0)))
       alike.push_back(input->get());
   for (auto read : op.getBody()->getOps<tensor::ExtractOp>())
     alike.push_back(read.getTensor());

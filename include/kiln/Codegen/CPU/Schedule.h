@@ -39,7 +39,9 @@ struct Schedule {
   /// A work item covers this many panels, and this many rows of each.
   int64_t panelsPerItem, rowsPerItem;
   Size panelGroups, rowGroups;
-  Size items() const { return batches * rowGroups * panelGroups; }
+  /// Whether it covers those rows of every batch.
+  bool takesAllBatches;
+  Size items() const { return (takesAllBatches ? 1 : batches) * rowGroups * panelGroups; }
   /// Whether a tile's panels follow one another, instead of a panel's tiles.
   bool isTileMajor;
   /// The reduction is cut into this many blocks, so that a panel's block stays in the cache.
