@@ -13,7 +13,7 @@ from ..._support.generic_ir import operations, parsed
 from ..._support.reproducer import failure_report
 from ..._support.stages import ir_folder
 from ...errors import LoweringError
-from . import cache, shaders
+from . import cache, kernel_bodies, shaders
 from .shaders import with_amended_shaders
 from .targets import Toolchain
 
@@ -30,7 +30,7 @@ _FLAGS = [
     # The input is still verified. Doing so after each pass takes a third of the time.
     "--verify=false",
 ]
-_RESUME = "--compile-from=executable-targets"
+_RESUME = "--compile-from="
 
 
 @functools.cache
@@ -46,7 +46,8 @@ def _run(source: str, flags: Sequence[str]) -> bytes:
     if done.returncode:
         # For the weights that the reproducer leaves out.
         done.args.append("--iree-util-zero-fill-elided-attrs")
-        raise LoweringError(failure_report("IREE", done, source, is_irees=_RESUME in flags))
+        is_irees = any(flag.startswith(_RESUME) for flag in flags)
+        raise LoweringError(failure_report("IREE", done, source, is_irees))
     return done.stdout
 
 
@@ -74,7 +75,12 @@ def compile_module(source: str, without_locations: str, toolchain: Toolchain, na
     if toolchain.target.backend == "vulkan":
         translated = _run(source, [*flags, "--compile-to=executable-targets"]).decode()
         source = with_amended_shaders(translated, toolchain.float_modes)
-        flags.append(_RESUME)
+        flags.append(f"{_RESUME}executable-targets")
+    elif toolchain.target.backend == "cpu" and kernel_bodies.are_large(without_locations):
+        bodies = kernel_bodies.KernelBodies(source)
+        host = _run(bodies.without_them, [*flags, "--compile-to=executable-sources"]).decode()
+        source = bodies.put_back(host)
+        flags.append(f"{_RESUME}executable-sources")
     binary = _run(source, flags)
     cache.store(key, binary)
     return binary
