@@ -23,6 +23,7 @@ SECTIONS = {
     "dynamic": races.dynamic_length,
     **{x.__name__: x for x in (figures.matmuls, figures.overhead, figures.memory, figures.scaling)},
     "losses": losses.losses,
+    "architecture-losses": losses.architecture_losses,
     "following": figures.following,
     "large-models": figures.large_models,
     "half": narrow.half,

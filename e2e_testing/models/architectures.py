@@ -1,5 +1,6 @@
 """Architectures from transformers, in small configurations with random weights."""
 
+import re
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -98,16 +99,37 @@ _add(
 )
 
 
-def build(name: str) -> torch.nn.Module:
+def build(name: str, adjust: Callable[[str, Any], Any] = lambda key, value: value) -> torch.nn.Module:
     torch.manual_seed(zlib.crc32(name.encode()))
     fields = hf.AutoConfig.for_model(name).to_dict()
     small = {key: value for key, value in _SMALL.items() if key in fields}
-    model = hf.AutoModel.from_config(hf.AutoConfig.for_model(name, **small | ARCHITECTURES[name].options))
+    options = {key: adjust(key, value) for key, value in (small | ARCHITECTURES[name].options).items()}
+    model = hf.AutoModel.from_config(hf.AutoConfig.for_model(name, **options))
     # The initial weights are so small that attention is uniform, and activations die away.
     for parameter in model.requires_grad_(False).parameters():
         if parameter.dim() > 1:
             parameter.normal_(0, parameter[0].numel() ** -0.5)
     return randomized(model)
+
+
+def enlarged(name: str) -> tuple[torch.nn.Module, Inputs]:
+    """Eight times as wide, with longer texts and larger images, so that its kernels have work to time."""
+
+    def adjust(key: str, value: Any) -> Any:
+        is_width = re.search("size|dim|^d_|n_embd", key) and not re.search("vocab|patch|window|state", key)
+        factor = (
+            4
+            if key == "image_size"
+            else 8
+            if is_width or key in ("groups_width", "max_position_embeddings")
+            else 1
+        )
+        return pytree.tree_map(lambda x: x * factor, value) if factor > 1 else value
+
+    repeats = {2: (1, 8), 3: (1, 1, 1), 4: (1, 1, 4, 4)}
+    return build(name, adjust), {
+        key: x.repeat(repeats[x.dim()]) for key, x in ARCHITECTURES[name].draw().items()
+    }
 
 
 def assert_outputs_match(compiled: Callable[..., Any], model: Callable[..., Any], inputs: Any) -> None:
