@@ -37,11 +37,12 @@ public:
         evenBlocks(columns, std::max(kMostBlockColumns / s.nr(), int64_t{1}) * s.nr(), s.nr());
     blocks = {s.batches, ceilDiv(rows, blockRows), ceilDiv(columns, blockColumns)};
     int64_t wanted = kBlocksPerThread * context.target().getThreads();
-    int64_t count = std::max<int64_t>(product(blocks).staticValue(), 1);
-    parts = llvm::divideCeilSigned(wanted, count);
-    if (tiled.k.isStatic())
-      parts =
-          std::clamp<int64_t>(tiled.k.staticValue() / (kFewestBlocksOfK * kBlockSteps), 1, parts);
+    int64_t count =
+        std::max<int64_t>(s.batches.staticValue(), 1) * (blocks[1] * blocks[2]).staticValue();
+    parts = count >= wanted ? 1
+                            : max(min(tiled.k / (kFewestBlocksOfK * kBlockSteps),
+                                      llvm::divideCeilSigned(wanted, count)),
+                                  1);
     return true;
   }
 
@@ -51,7 +52,7 @@ public:
         {}, RankedTensorType::get(staticShape(shape), context.b.getF32Type()), shape};
     auto emitItem = [&](iree::KernelBody &b) {
       Item(*this, b).emit([&](VectorCode &code, const Shape &at, Value sums) {
-        if (parts == 1)
+        if (parts.is(1))
           return finish(code, at, sums);
         code.store(sums, b.memory({}), positionOf(0, contiguousStrides(b.import(shape)), at));
       });
@@ -59,9 +60,9 @@ public:
     SmallVector<iree::Buffer> inputs = group.buffers();
     partial.value =
         context.dispatch("outer_products_" + tiled.sizes(), product(blocks) * parts, inputs,
-                         parts == 1 ? group.output.buffer : partial, emitItem)[0];
+                         parts.is(1) ? group.output.buffer : partial, emitItem)[0];
     noteOperations(partial.value, tiled.operations());
-    if (parts == 1)
+    if (parts.is(1))
       return partial.value;
 
     auto addParts = [&](iree::KernelBody &b) {
@@ -74,7 +75,8 @@ public:
               arith::AddFOp::create(b, total[0], code.load(b.memory(partial.value), position))};
         };
         Value zero = code.splat(b.getF32FloatAttr(-0.0F));
-        finish(code, {0, row[0], row[1], vector * s.lanes}, code.repeat(0, parts, {zero}, add)[0]);
+        finish(code, {0, row[0], row[1], vector * s.lanes},
+               code.repeat(0, b.import(parts), {zero}, add)[0]);
       });
     };
     inputs[0] = inputs[1] = partial;
@@ -138,9 +140,9 @@ private:
       repeat(0, tiles * s.mr * whole.blockColumns / lanes, [&](const Size &vector) {
         store(splat(b.getF32FloatAttr(-0.0F)), sums, vector * lanes);
       });
-      Size k = b.import(whole.tiled.k), length = ceilDiv(k, whole.parts);
+      Size k = b.import(whole.tiled.k), length = ceilDiv(k, b.import(whole.parts));
       Size first = place[0] * length, end = min(first + length, k);
-      repeat(0, ceilDiv(end - first, kBlockSteps), [&](const Size &block) {
+      repeat(0, ceilDiv(max(end - first, 0), kBlockSteps), [&](const Size &block) {
         Size start = first + block * kBlockSteps, count = min(end - start, kBlockSteps);
         repeat(0, count, [&](const Size &step) { stage(start + step, step); });
         nested({panels, tiles}, {}, [&](const Shape &at, const Values &) {
@@ -236,7 +238,9 @@ private:
   const View &lhs, &rhs;
   Loops rowLoops;
   /// A `run` of rows is contiguous: a vector, or just one.
-  int64_t rows = 0, columns = 0, run = 1, blockRows = 0, blockColumns = 0, parts = 1;
+  int64_t rows = 0, columns = 0, run = 1, blockRows = 0, blockColumns = 0;
+  /// Of K.
+  Size parts;
   /// Along the batch, the rows and the columns.
   Shape blocks;
 };
