@@ -46,13 +46,13 @@ static void repeatForEachReader(linalg::GenericOp op) {
   bool spansRows = llvm::any_of(llvm::seq<int64_t>(std::ssize(extents) - 1), [&](int64_t loop) {
     return extents[loop] != 1 && !maps[1].isFunctionOfDim(loop);
   });
-  if (!spansRows ||
-      !llvm::any_of(op->getUsers(),
-                    [](Operation *user) {
-                      auto reader = dyn_cast<linalg::GenericOp>(user);
-                      return reader && reader.getNumReductionLoops() > 0;
-                    }) ||
-      !llvm::all_of(op->getUsers(), isFormula) || extents.size() < 2 || !maps[1].isFunctionOfDim(1))
+  auto reduces = [](Operation *user) {
+    return cast<linalg::GenericOp>(user).getNumReductionLoops() > 0;
+  };
+  bool isPerChannel = spansRows && maps[1].isFunctionOfDim(1) &&
+                      op.getShape(op.getDpsInputOperand(0)) == op.getShape(op.getDpsInitOperand(0));
+  if (!isPerChannel || !llvm::all_of(op->getUsers(), isFormula) ||
+      llvm::none_of(op->getUsers(), reduces))
     return;
   OpBuilder b(op);
   for (Operation *user : SetVector<Operation *>(llvm::from_range, op->getUsers())) {

@@ -150,8 +150,9 @@ Value emitGpuTiles(const KernelContext &context, const ContractionGroup &group,
   Size tiles = s.parts * s.batches * s.rowTiles() * s.columnTiles();
   auto emit = [&](Workgroup &workgroup) {
     iree::KernelBody &b = workgroup.b;
-    // Left to itself, ptxas spills a few registers to make room for more workgroups.
-    b.expectWorkgroups(2);
+    // Left to itself, ptxas spills a few registers to make room for more workgroups. Without tensor
+    // cores, the largest tile needs more than half of them.
+    b.expectWorkgroups(s.kernel->feature.empty() ? 1 : 2);
     GroupCode code(b, group);
     if (group.border) {
       scf::IfOp isTile = b.enterIfBelow(b.item, b.import(tiles));
