@@ -45,6 +45,8 @@ bool isAllocated(const void *address, size_t bytes) {
 
 Status remember(char *address, size_t bytes) {
   std::scoped_lock lock(mutex);
+  // Nothing tells us when an adopted tensor is freed, and its entry would hide this one.
+  allocations.erase(allocations.lower_bound(address), allocations.lower_bound(address + bytes));
   allocations[address] = bytes;
   return Success;
 }
