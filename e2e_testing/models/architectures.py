@@ -116,15 +116,12 @@ def enlarged(name: str) -> tuple[torch.nn.Module, Inputs]:
     """Eight times as wide, with longer texts and larger images, so that its kernels have work to time."""
 
     def adjust(key: str, value: Any) -> Any:
-        is_width = re.search("size|dim|^d_|n_embd", key) and not re.search("vocab|patch|window|state", key)
-        factor = (
-            4
-            if key == "image_size"
-            else 8
-            if is_width or key in ("groups_width", "max_position_embeddings")
-            else 1
-        )
-        return pytree.tree_map(lambda x: x * factor, value) if factor > 1 else value
+        if key == "image_size":
+            return pytree.tree_map(lambda side: 4 * side, value)
+        is_scaled = re.search("size|dim|width|^d_|n_embd|max_position", key)
+        if is_scaled and not re.search("vocab|patch|window|state", key):
+            return pytree.tree_map(lambda size: 8 * size, value)
+        return value
 
     repeats = {2: (1, 8), 3: (1, 1, 1), 4: (1, 1, 4, 4)}
     return build(name, adjust), {

@@ -1,33 +1,21 @@
 """The CPU kernels that a training step needs."""
 
 import re
-import zlib
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch.export import Dim
 
-import torch_kiln
-
-from ..harness.matching import assert_matches
+from ..harness.kernels import checked_source, small_integers
 
 pytestmark = pytest.mark.usefixtures("seeded_without_gradients")
 aten = torch.ops.aten
 
 
-def whole_numbers(*shape):
-    """Their sums are exact in any order."""
-    return torch.randint(-3, 4, shape).float()
-
-
 def checked(model, *calls, **options):
     """Gives the kernels that a call runs."""
-    fast = torch_kiln.compile(model, calls[0], **options)
-    for args in calls:
-        assert_matches(fast(*args), model(*args))
-    source = zlib.decompress(fast._main_program().code.source).decode()
-    return re.findall(r"entry_points = \[@([a-z_]+_[\dDx]+)", source)
+    return re.findall(r"entry_points = \[@([a-z_]+_[\dDx]+)", checked_source(model, *calls, **options))
 
 
 def count(name, kernels):
@@ -42,12 +30,12 @@ def test_operands_across_k_are_staged(batch, k, rows, columns, target):
     def model(x, y, bias):
         return (x.mT @ y + bias).relu()
 
-    operands = whole_numbers(batch, k, rows), whole_numbers(batch, k, columns), whole_numbers(rows, 1)
+    operands = small_integers(batch, k, rows), small_integers(batch, k, columns), small_integers(rows, 1)
     assert count("outer_products", checked(model, operands, target=target)) == 1
 
 
 def test_k_and_the_batch_may_be_dynamic():
-    calls = [(whole_numbers(b, k, 32), whole_numbers(b, k, 48)) for b, k in [(2, 700), (3, 2), (2, 5000)]]
+    calls = [(small_integers(b, k, 32), small_integers(b, k, 48)) for b, k in [(2, 700), (3, 2), (2, 5000)]]
     sizes = {0: Dim("batch"), 1: Dim("k")}
     assert count("outer_products", checked(lambda x, y: x.mT @ y, *calls, dynamic_shapes=(sizes, sizes))) == 1
 
@@ -63,14 +51,14 @@ def test_both_gradients_of_a_convolution(channels, window, stride, groups):
 
     side = 19 // stride + 1
     shapes = (3, side, side, 32), (3, 20, 20, channels), (32, channels // groups, window, window)
-    assert count("outer_products", checked(model, tuple(whole_numbers(*x) for x in shapes))) == 1
+    assert count("outer_products", checked(model, tuple(small_integers(*x) for x in shapes))) == 1
 
 
 @pytest.mark.parametrize(("channels", "window"), [(16, 1), (21, 3), (5, 1)])
 def test_filters_that_are_no_weights_are_packed_at_each_call(channels, window):
     assert count(
         "pack",
-        checked(F.conv2d, (whole_numbers(2, channels, 9, 9), whole_numbers(75, channels, window, window))),
+        checked(F.conv2d, (small_integers(2, channels, 9, 9), small_integers(75, channels, window, window))),
     )
 
 
@@ -83,12 +71,12 @@ def test_winograd_works_in_blocks_with_filters_that_change():
 
 
 def test_batch_norm_stores_no_distances_from_the_mean():
-    weight = whole_numbers(32, 16, 1, 1)
+    weight = small_integers(32, 16, 1, 1)
 
     def model(x):
         return F.batch_norm(F.conv2d(x, weight), None, None, training=True)
 
-    assert count("map_1x400x32", checked(model, (whole_numbers(4, 16, 10, 10) + 1,))) == 1
+    assert count("map_1x400x32", checked(model, (small_integers(4, 16, 10, 10) + 1,))) == 1
 
 
 def test_max_pooling_sends_gradients_back_with_the_channels_last():
@@ -96,4 +84,4 @@ def test_max_pooling_sends_gradients_back_with_the_channels_last():
         _, places = F.max_pool2d(x, 3, 2, 1, return_indices=True)
         return aten.max_pool2d_with_indices_backward(grad, x, [3, 3], [2, 2], [1, 1], [1, 1], False, places)
 
-    checked(model, (whole_numbers(2, 19, 9, 12), whole_numbers(2, 19, 5, 6)))
+    checked(model, (small_integers(2, 19, 9, 12), small_integers(2, 19, 5, 6)))

@@ -1,7 +1,6 @@
 """The kernels for recurrence, sorts, scans, scatters, concatenation, and unusual convolutions and norms."""
 
 import re
-import zlib
 from math import inf, nan
 
 import pytest
@@ -13,18 +12,15 @@ from torch.export import Dim
 import torch_kiln
 
 from ..harness.framework import randomized
+from ..harness.kernels import checked_source
 from ..harness.matching import assert_matches
 
 pytestmark = pytest.mark.usefixtures("seeded_without_gradients")
 
 
 def checked(model, *calls, **options):
-    """Compiles for the first call, compares all with eager, and gives the kernels that a call runs."""
-    fast = torch_kiln.compile(model, calls[0], **options)
-    for args in calls:
-        assert_matches(fast(*args), model(*args))
-    source = zlib.decompress(fast._main_program().code.source).decode()
-    return re.findall(r"entry_points = \[@([a-z_]+)_[\dD]", source)
+    """Gives the kernels that a call runs."""
+    return re.findall(r"entry_points = \[@([a-z_]+)_[\dD]", checked_source(model, *calls, **options))
 
 
 @pytest.mark.parametrize(
@@ -256,8 +252,8 @@ def test_narrow_groups_share_their_work_items():
 def test_borders_of_any_size_share_a_kernel():
     layers = [nn.Conv2d(16, 16, 3, stride=2, padding=(1 + n, 2)) for n in range(4)]
     model, x = nn.Sequential(*layers), torch.randn(2, 16, 40, 31)
-    assert checked(model, (x,)).count("border") == 3
-    source = zlib.decompress(torch_kiln.compile(model, (x,))._main_program().code.source).decode()
+    source = checked_source(model, (x,))
+    assert source.count("entry_points = [@border_") == 3
     assert len(set(re.findall(r"@border_\d+", source))) < 3
 
 
@@ -265,7 +261,5 @@ def test_a_formula_of_positions_keeps_the_channels_last_at_batch_1():
     first, second = nn.Conv2d(16, 32, 1), nn.Conv2d(32, 16, 3)
     pool = nn.AvgPool2d(3, 1, 1, count_include_pad=False)
     model, x = nn.Sequential(first, pool, nn.GroupNorm(4, 32), second), torch.randn(1, 16, 9, 12)
-    fast = torch_kiln.compile(model, (x,))
-    assert_matches(fast(x), model(x))
-    source = zlib.decompress(fast._main_program().code.source).decode()
+    source = checked_source(model, (x,))
     assert "1x9x12x32xf32" in source and "1x32x9x12xf32" not in source

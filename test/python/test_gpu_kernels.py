@@ -1,5 +1,6 @@
 """The smaller GPU kernels. Vulkan runs on whatever device there is, and PTX is interpreted."""
 
+import functools
 import re
 import zlib
 
@@ -11,6 +12,7 @@ from torch.export import Dim
 
 import torch_kiln
 from e2e_testing.harness.cuda_stand_in import assert_interpreted_match
+from e2e_testing.harness.kernels import small_integers
 from e2e_testing.harness.matching import assert_matches
 from e2e_testing.harness.ptx import assemble
 from e2e_testing.harness.spirv import disassembled, shaders_of
@@ -98,8 +100,7 @@ def test_int4_weights_take_half_a_byte(lowest, rows, group, gpu):
     assert sum(x.nbytes for x in weights) == levels.nbytes // 2 + scales.nbytes
 
 
-def whole_numbers(*shape, dtype=torch.float32):
-    return torch.randint(-2, 3, shape).to(dtype)
+whole_numbers = functools.partial(small_integers, most=2)
 
 
 @pytest.mark.parametrize("gpu", GPUS)

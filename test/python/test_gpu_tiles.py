@@ -10,16 +10,12 @@ from torch.export import Dim
 
 import torch_kiln
 from e2e_testing.harness.cuda_stand_in import assert_interpreted_match, bytes_read
+from e2e_testing.harness.kernels import small_integers
 from e2e_testing.harness.matching import assert_matches
 from e2e_testing.harness.ptx import assemble, usage_of
 from e2e_testing.harness.tiles import TILES, forcing
 
 GPUS = ["vulkan", pytest.param("cuda", marks=pytest.mark.cuda)]
-
-
-def small_integers(*shape, dtype=torch.float32):
-    """Their sums are exact in any order."""
-    return torch.randint(-3, 4, shape).to(dtype)
 
 
 def kernels_in(folder):

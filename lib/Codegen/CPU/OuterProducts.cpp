@@ -90,18 +90,10 @@ private:
     return llvm::divideCeilSigned(count, llvm::divideCeilSigned(count, most) * unit) * unit;
   }
 
-  /// `at`, moved to iteration `flat` of `loops`.
-  Shape moved(iree::KernelBody &b, Shape at, const Loops &loops, const Size &flat) const {
-    at.resize(group.extents.size(), 0);
-    Shape extents = llvm::map_to_vector<4>(loops, [&](int64_t x) { return group.extents[x]; });
-    for (auto [loop, index] : llvm::zip(loops, b.unflatten(flat, b.import(extents))))
-      at[loop] = index;
-    return at;
-  }
-
   /// `place` is a part, a batch, a row and a column.
   void finish(VectorCode &code, const Shape &place, Value sums) const {
-    Shape at = moved(code.b, moved(code.b, {}, s.batchLoops, place[1]), rowLoops, place[2]);
+    Shape at =
+        group.moved(code.b, group.moved(code.b, {}, s.batchLoops, place[1]), rowLoops, place[2]);
     at[group.vectorLoop] = place[3];
     finishVector(code, group, at, arith::AddFOp::create(code.b, code.splat(group.initial), sums));
   }
@@ -124,7 +116,7 @@ private:
           b.item, b.import(Shape{whole.parts, whole.blocks[0], whole.blocks[1], whole.blocks[2]}));
       place[2] = place[2] * whole.blockRows;
       place[3] = place[3] * whole.blockColumns;
-      Shape batch = whole.moved(b, {}, s.batchLoops, place[1]);
+      Shape batch = whole.group.moved(b, {}, s.batchLoops, place[1]);
       for (Memory *memory : {&lhs, &rhs})
         memory->offset = positionOf(memory->offset, memory->strides, batch);
     }
@@ -133,7 +125,7 @@ private:
       // Rows and columns past the end repeat the last.
       repeat(0, runs, [&](const Size &number) {
         Size row = min(place[2] + number * whole.run, whole.rows - whole.run);
-        Size start = positionOf(0, lhs.strides, whole.moved(b, {}, whole.rowLoops, row));
+        Size start = positionOf(0, lhs.strides, whole.group.moved(b, {}, whole.rowLoops, row));
         b.store(arith::IndexCastOp::create(b, b.getI64Type(), start.materialize(b)), starts,
                 number);
       });
@@ -165,7 +157,7 @@ private:
 
   private:
     std::pair<Size, Size> positionsOf(const Size &k) {
-      Shape at = whole.moved(b, {}, whole.group.reductionLoops, k);
+      Shape at = whole.group.moved(b, {}, whole.group.reductionLoops, k);
       return {positionOf(lhs.offset, lhs.strides, at), positionOf(rhs.offset, rhs.strides, at)};
     }
     Size startOf(const Size &run) {

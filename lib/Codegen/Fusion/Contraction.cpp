@@ -27,6 +27,15 @@ Size ContractionGroup::iterations(const Loops &loops) const {
   return product(llvm::map_to_vector(loops, [&](int64_t loop) { return extents[loop]; }));
 }
 
+Shape ContractionGroup::moved(iree::KernelBody &b, Shape at, const Loops &loops,
+                              const Size &flat) const {
+  at.resize(extents.size(), 0);
+  Shape counts = llvm::map_to_vector<4>(loops, [&](int64_t loop) { return extents[loop]; });
+  for (auto [loop, index] : llvm::zip(loops, b.unflatten(flat, b.import(counts))))
+    at[loop] = index;
+  return at;
+}
+
 /// The `w` of a body that is total + x * w.
 static Value factorOf(Block &body, Value x) {
   auto sum = dyn_cast_if_present<arith::AddFOp>(combinerOf(body));

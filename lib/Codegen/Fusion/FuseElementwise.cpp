@@ -32,11 +32,12 @@ static bool readsAlike(linalg::GenericOp op) {
 
 /// One operation on a tensor and a statistic of its channels, such as batch norm's distance from
 /// the mean, is quicker to repeat than to store. Along rows, a row reduction takes all its readers.
-static void repeatForEachReader(linalg::GenericOp op) {
+/// Returns whether `op` is one.
+static bool repeatForEachReader(linalg::GenericOp op) {
   if (!isElementwise(op) || op.getNumDpsInputs() != 2 || op->hasOneUse() ||
       !llvm::hasNItems(*op.getBody(), 2) ||
       !isa<arith::SubFOp, arith::AddFOp, arith::MulFOp>(op.getBody()->front()))
-    return;
+    return false;
   auto isFormula = [&](Operation *user) {
     auto reader = dyn_cast<linalg::GenericOp>(user);
     return reader && !isCopy(reader) && (isElementwise(reader) || readsAlike(reader));
@@ -53,13 +54,14 @@ static void repeatForEachReader(linalg::GenericOp op) {
                       op.getShape(op.getDpsInputOperand(0)) == op.getShape(op.getDpsInitOperand(0));
   if (!isPerChannel || !llvm::all_of(op->getUsers(), isFormula) ||
       llvm::none_of(op->getUsers(), reduces))
-    return;
+    return false;
   OpBuilder b(op);
   for (Operation *user : SetVector<Operation *>(llvm::from_range, op->getUsers())) {
     Operation *copy = b.clone(*op);
     copy->setAttr(kRepeated, b.getUnitAttr());
     user->replaceUsesOfWith(op.getResult(0), copy->getResult(0));
   }
+  return true;
 }
 
 /// Fuses only where no element is computed twice. Kernels read through copies by themselves.
@@ -148,8 +150,10 @@ struct FuseElementwise : impl::FuseElementwiseBase<FuseElementwise> {
     linalg::populateElementwiseOpsFusionPatterns(patterns, isWorthFusing);
     FrozenRewritePatternSet fusions(std::move(patterns));
     (void)applyPatternsGreedily(getOperation(), fusions);
-    getOperation().walk(repeatForEachReader);
-    (void)applyPatternsGreedily(getOperation(), fusions);
+    bool hasRepeated = false;
+    getOperation().walk([&](linalg::GenericOp op) { hasRepeated |= repeatForEachReader(op); });
+    if (hasRepeated)
+      (void)applyPatternsGreedily(getOperation(), fusions);
     if (Target::of(getOperation()).isCpu())
       fuseIntoScatters(getOperation());
   }

@@ -17,13 +17,6 @@ Size borderCount(const ContractionGroup &group) {
   return count;
 }
 
-Shape GroupCode::moved(Shape at, const Loops &loops, const Size &flat) const {
-  auto extents = llvm::map_to_vector<4>(loops, [&](int64_t loop) { return group.extents[loop]; });
-  for (auto [loop, index] : llvm::zip(loops, b.unflatten(flat, b.import(extents))))
-    at[loop] = index;
-  return at;
-}
-
 Size GroupCode::distance(int64_t input, const Shape &at) const {
   return positionOf(0, b.import(group.inputs[input].strides), at);
 }

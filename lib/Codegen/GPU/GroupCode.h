@@ -15,8 +15,9 @@ public:
   GroupCode(iree::KernelBody &b, const ContractionGroup &group) : b(b), group(group) {}
 
   Shape origin() const { return Shape(group.extents.size(), 0); }
-  /// `at`, moved to iteration `flat` of `loops`.
-  Shape moved(Shape at, const Loops &loops, const Size &flat) const;
+  Shape moved(const Shape &at, const Loops &loops, const Size &flat) const {
+    return group.moved(b, at, loops, flat);
+  }
   /// How far `at` lies from the start of an input.
   Size distance(int64_t input, const Shape &at) const;
   /// A run along `loop`, from `distance` on, as one vector or as scalars.

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "kiln/Analysis/Views.h"
+#include "kiln/IREE/Kernels.h"
 
 namespace kiln {
 
@@ -40,6 +41,8 @@ struct ContractionGroup {
   SmallVector<iree::Buffer> buffers() const;
   Loops parallelLoops() const;
   Size iterations(const Loops &loops) const;
+  /// `at`, which has an index for each loop or none, moved to iteration `flat` of `loops`.
+  Shape moved(iree::KernelBody &b, Shape at, const Loops &loops, const Size &flat) const;
   /// Makes it write its result into a part of `buffer`, from `offsets` on.
   void storeInto(iree::Buffer buffer, const Shape &offsets);
 

@@ -11,7 +11,6 @@ import inspect
 import math
 import operator
 import re
-import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -20,6 +19,7 @@ import torch
 
 from ...errors import CaptureError
 from . import origins
+from .patches import replaced_in_this_thread
 
 _SCRIPTED: Any = (torch._C.ScriptFunction, torch._C.ScriptMethod)
 
@@ -267,26 +267,19 @@ def _interpret(function: Any, graph: Any, args: tuple[Any, ...], kwargs: dict[st
     return _materialized(_Interpreter().run(graph, inputs)[0])
 
 
+def _call_scripted(native: Callable[..., Any], function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if _is_covered(graph := function.inlined_graph):
+        return _interpret(function, graph, args, kwargs)
+    if any(map(graph.findAllNodes, ("aten::_pack_padded_sequence", "aten::_pad_packed_sequence"))):
+        raise CaptureError("scripted code cannot use packed sequences; compile the Python module")
+    return native(function, *args, **kwargs)
+
+
 @contextlib.contextmanager
 def interpreted() -> Iterator[None]:
     """Within this, scripted code that this thread calls is interpreted, wherever it is nested."""
-    thread = threading.current_thread()
-
-    def replacement(native: Callable[..., Any]) -> Callable[..., Any]:
-        def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-            if threading.current_thread() is thread:
-                if _is_covered(graph := function.inlined_graph):
-                    return _interpret(function, graph, args, kwargs)
-                if any(
-                    map(graph.findAllNodes, ("aten::_pack_padded_sequence", "aten::_pad_packed_sequence"))
-                ):
-                    raise CaptureError("scripted code cannot use packed sequences; compile the Python module")
-            return native(function, *args, **kwargs)
-
-        return call
-
-    with contextlib.ExitStack() as restore:
+    with contextlib.ExitStack() as patches:
         for kind in _SCRIPTED:
-            restore.callback(setattr, kind, "__call__", vars(kind)["__call__"])
-            kind.__call__ = replacement(kind.__call__)
+            ours = functools.partial(_call_scripted, kind.__call__)
+            patches.enter_context(replaced_in_this_thread(kind, "__call__", ours))
         yield
