@@ -155,15 +155,19 @@ def DequantiseInKernels : CodegenPass<"kiln-dequantise-in-kernels", "func::FuncO
 }
 
 def WidenBytes : CodegenPass<"kiln-widen-bytes", "func::FuncOp"> {
-  let summary = "Store the int8 inputs of contractions as int16, if the target's microkernel takes those";
+  let summary = "Store the int8 inputs of contractions as int16, if no instruction takes them as bytes";
+}
+
+def SimplifyRounding : CodegenPass<"kiln-simplify-rounding", "func::FuncOp"> {
+  let summary = "Quantise a float, and apply any ReLU before that, with one clamp and one addition";
 }
 
 def MultiplyLevels : CodegenPass<"kiln-multiply-levels", "func::FuncOp"> {
   let summary = "Store whole numbers that multiply quantised weights as int16, so that kernels sum integers";
 }
 
-def NarrowContractions : Pass<"kiln-narrow-contractions", "mlir::func::FuncOp"> {
-  let summary = "Let contractions read 16-bit floats themselves, as tensor cores need, and reductions too";
+def NarrowContractions : CodegenPass<"kiln-narrow-contractions", "func::FuncOp"> {
+  let summary = "Let contractions read 16-bit floats themselves, if the target multiplies those, and reductions too";
 }
 
 def RefuseMissingTypes : CodegenPass<"kiln-refuse-missing-types", "ModuleOp"> {
@@ -190,6 +194,11 @@ def WorkAroundVulkan : CodegenPass<"kiln-work-around-vulkan", "ModuleOp"> {
 def FitVulkanBindings
     : CodegenPass<"kiln-fit-vulkan-bindings", "ModuleOp", ["kiln::iree::FlowDialect", "kiln::iree::UtilDialect"]> {
   let summary = "Keep the buffers of @forward's kernels from being empty, and check that none is too large";
+}
+
+def SelectInstructions : CodegenPass<"kiln-select-instructions", "ModuleOp",
+    ["kiln::iree::LlvmDialect", "mlir::vector::VectorDialect"]> {
+  let summary = "Replace each kiln.dot with the target's instruction, or with plain vector ops if it has none";
 }
 
 def KeepSubnormals : CodegenPass<"kiln-keep-subnormals", "ModuleOp", ["kiln::iree::LlvmDialect"]> {

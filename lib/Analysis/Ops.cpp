@@ -93,17 +93,28 @@ Operation *combinerOf(Block &body) {
   return total.hasOneUse() && *total.user_begin() == last && last->hasOneUse() ? last : nullptr;
 }
 
-bool sumsByteProducts(Block &body) {
-  auto widened = [&](unsigned index) {
-    return m_Op<arith::ExtSIOp>(matchers::m_Val(body.getArgument(index)));
-  };
-  Operation *last = body.getTerminator()->getOperand(0).getDefiningOp();
-  if (body.getNumArguments() != 3 || !last || !body.getArgument(2).getType().isInteger(32) ||
-      !m_Op<arith::AddIOp>(matchers::m_Val(body.getArgument(2)),
-                           m_Op<arith::MulIOp>(widened(0), widened(1)))
-           .match(last))
-    return false;
-  return body.getArgument(0).getType().isInteger(8) || body.getArgument(1).getType().isInteger(8);
+std::optional<std::array<Operation *, 2>> widenedFactors(Block &body) {
+  Operation *sum = body.getNumArguments() == 3 ? combinerOf(body) : nullptr;
+  Operation *term = isa_and_nonnull<arith::AddIOp, arith::AddFOp>(sum)
+                        ? sum->getOperand(1).getDefiningOp()
+                        : nullptr;
+  if (!isa_and_nonnull<arith::MulIOp, arith::MulFOp>(term))
+    return std::nullopt;
+  std::array<Operation *, 2> factors{};
+  for (unsigned index : {0, 1}) {
+    factors[index] = term->getOperand(index).getDefiningOp();
+    if (!isa_and_nonnull<arith::ExtSIOp, arith::ExtUIOp, arith::ExtFOp>(factors[index]) ||
+        factors[index]->getOperand(0) != body.getArgument(index))
+      return std::nullopt;
+  }
+  return factors;
+}
+
+bool sumsByteProducts(Block &body, bool mayBeUnsigned) {
+  auto factors = widenedFactors(body);
+  return factors && body.getArgument(2).getType().isInteger(32) &&
+         (mayBeUnsigned || llvm::all_of(*factors, llvm::IsaPred<arith::ExtSIOp>)) &&
+         (body.getArgument(0).getType().isInteger(8) || body.getArgument(1).getType().isInteger(8));
 }
 
 /// The argument of which `value` is the only use, if that is an integer of `bits` made a float.

@@ -15,6 +15,10 @@ std::optional<int64_t> lowestNibble(Value weight) {
   return lowest ? std::optional(lowest.getValue().getSExtValue()) : std::nullopt;
 }
 
+bool hasSevenBits(Value weight) {
+  return argumentAttribute(weight, kSevenBitsAttribute) != nullptr;
+}
+
 std::optional<unsigned> updatingResult(Value value) {
   auto number = dyn_cast_if_present<IntegerAttr>(argumentAttribute(value, kUpdatedAttribute));
   return number ? std::optional<unsigned>(number.getValue().getLimitedValue(~0U)) : std::nullopt;

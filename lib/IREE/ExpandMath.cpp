@@ -200,6 +200,10 @@ static bool widensFactor(Operation *op) {
          parent.getNumReductionLoops() > 0;
 }
 
+static bool isFactorOnCpu(Operation *op) {
+  return widensFactor(op) && widenedFactors(*op->getBlock());
+}
+
 namespace {
 
 struct ExpandMath : impl::ExpandMathBase<ExpandMath> {
@@ -213,7 +217,7 @@ struct ExpandMath : impl::ExpandMathBase<ExpandMath> {
     for (int sweep = 0; sweep < 3; ++sweep) {
       getOperation().walk([&](Operation *op) {
         if (!op->hasTrait<OpTrait::Elementwise>() || op->getNumResults() != 1 ||
-            (target.has("mma_sync") && widensFactor(op)))
+            (target.isCpu() ? isFactorOnCpu(op) : target.has("mma_sync") && widensFactor(op)))
           return;
         ImplicitLocOpBuilder b(op->getLoc(), op);
         Scalar expanded = sweep < 2 ? expand(b, op, hasFloat64) : expandLast(b, op);

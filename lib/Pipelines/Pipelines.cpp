@@ -146,8 +146,10 @@ static void buildCpuPipeline(OpPassManager &pm, const CodegenOptions &options) {
   if (!options.fromTosa)
     pm.addPass(createHoistWeightWork({.keepViews = true, .keepHalves = true}));
   pm.addNestedPass<func::FuncOp>(createWidenBytes());
+  pm.addNestedPass<func::FuncOp>(createNarrowContractions());
   addCleanup(pm);
   addSimplification(pm);
+  pm.addNestedPass<func::FuncOp>(createSimplifyRounding());
   pm.addNestedPass<func::FuncOp>(createMultiplyLevels());
   addCleanup(pm);
   if (!options.fromTosa)

@@ -34,8 +34,12 @@ TypedAttr constantStart(linalg::GenericOp op);
 /// The op that joins a term to the total in a reduction's body. Null if the total has another use,
 /// as then the terms cannot be regrouped.
 Operation *combinerOf(Block &body);
+/// So many products of two differences of bytes still fit an int32.
+constexpr int64_t kDeepestByteSum = 1 << 15;
+/// The ops that widen a body's two inputs, if it adds the product of those to its total.
+std::optional<std::array<Operation *, 2>> widenedFactors(Block &body);
 /// Whether it adds the product of an int8 and another integer to an int32.
-bool sumsByteProducts(Block &body);
+bool sumsByteProducts(Block &body, bool mayBeUnsigned = false);
 
 /// A body that adds x * ((level - zero) * scale), where x is its first argument and the level and
 /// the zero point are bytes. While the scale stays the same, it can sum integers.

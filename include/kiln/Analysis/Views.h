@@ -10,6 +10,8 @@ namespace kiln {
 constexpr StringLiteral kWeightAttribute = "kiln.weight";
 /// Marks a weight of bytes that hold 16 values at most, with the lowest of them: -8 or 0.
 constexpr StringLiteral kNibblesAttribute = "kiln.nibbles";
+/// Marks a weight of int8 within -64 to 64. Two of its products with bytes still fit an int16.
+constexpr StringLiteral kSevenBitsAttribute = "kiln.seven_bits";
 /// Marks a contraction whose inputs after the first are weights, which it dequantises into one
 /// operand.
 constexpr StringLiteral kDequantisesAttribute = "kiln.dequantises";
@@ -25,6 +27,7 @@ constexpr StringLiteral kStatusAttribute = "kiln.status";
 constexpr StringLiteral kLayoutAttribute = "kiln.layout";
 bool isWeight(Value value);
 std::optional<int64_t> lowestNibble(Value weight);
+bool hasSevenBits(Value weight);
 std::optional<unsigned> updatingResult(Value value);
 bool isUnrestored(Value state);
 

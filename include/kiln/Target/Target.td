@@ -52,6 +52,8 @@ def Kiln_Target : AttrDef<Kiln_Dialect, "Target"> {
     bool has(const llvm::Twine &feature) const;
     bool isCpu() const { return getDevice() == Device::Cpu; }
     bool isVulkan() const { return getDevice() == Device::Vulkan; }
+    /// x86's instructions for bytes take the activations unsigned, and the weights signed.
+    bool prefersUnsignedBytes() const { return isCpu() && has("avx2"); }
     /// The floats in a vector register.
     int64_t lanes() const { return getVectorBits() / 32; }
     /// The tensors that one kernel can read and write. One buffer is kept for a table of sizes.

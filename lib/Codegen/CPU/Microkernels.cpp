@@ -2,70 +2,73 @@
 
 namespace kiln {
 
-static Value emitFma(ImplicitLocOpBuilder &b, Value sums, Value lhs, Value rhs) {
-  return vector::FMAOp::create(b, lhs, rhs, sums);
-}
-
-/// In the form that LLVM makes one instruction of, such as x86's pmaddwd.
-static Value emitPairDot(ImplicitLocOpBuilder &b, Value sums, Value lhs, Value rhs) {
-  int64_t lanes = cast<VectorType>(sums.getType()).getNumElements();
-  auto wide = VectorType::get(2 * lanes, b.getI32Type());
-  lhs = arith::ExtSIOp::create(b, wide, lhs);
-  Value products = arith::MulIOp::create(b, lhs, arith::ExtSIOp::create(b, wide, rhs));
-  auto everyOther = [&](int64_t first) -> Value {
-    auto places = llvm::map_to_vector(llvm::seq(lanes), [&](int64_t i) { return 2 * i + first; });
-    return vector::ShuffleOp::create(b, products, products, places);
-  };
-  Value even = everyOther(0), odd = everyOther(1);
-  return arith::AddIOp::create(b, sums, arith::AddIOp::create(b, even, odd));
-}
-
 // clang-format off
-//                             lhs           rhs           sum           kr lanes
-constexpr Instruction kFma    {Element::F32, Element::F32, Element::F32, 1, 0, emitFma};
-constexpr Instruction kPairDot{Element::I16, Element::I16, Element::I32, 2, 0, emitPairDot};
-
 /// From the most preferred.
 constexpr Microkernel kMicrokernels[] = {
-  // name       feature  storage         instruction  mr  nr
-  {"i16_i4",    "",      Element::I4,    &kPairDot,   12, 8},
-  {"i16_i8",    "",      Element::I8,    &kPairDot,   12, 8},
-  {"i16",       "",      Element::I16,   &kPairDot,   12, 8},
-  {"f32_i4",    "",      Element::I4,    &kFma,       12, 8},
-  {"f32_i8",    "",      Element::I8,    &kFma,       12, 8},
-  {"f32_f16",   "",      Element::F16,   &kFma,       12, 8},
-  {"f32_bf16",  "",      Element::BF16,  &kFma,       12, 8},
-  {"f32",       "",      Element::F32,   &kFma,       12, 8},
-  {"generic",   "",      Element::Other, nullptr,     12, 8},
+  // name       storage         instruction  mr  nr
+  {"i8_tile",   Element::I8,    &kByteTile,  12, 8},
+  {"i8",        Element::I8,    &kByteDot,   12, 8},
+  {"u8_i8",     Element::I8,    &kMixedDot,  12, 8},
+  {"u8_i7",     Element::I8,    &kSmallDot,  12, 8},
+  {"i16_i4",    Element::I4,    &kPairDot,   12, 8},
+  {"i16_i8",    Element::I8,    &kPairDot,   12, 8},
+  {"i16",       Element::I16,   &kPairDot,   12, 8},
+  {"bf16",      Element::BF16,  &kHalfDot,   12, 8},
+  {"f32_i4",    Element::I4,    &kFma,       12, 8},
+  {"f32_i8",    Element::I8,    &kFma,       12, 8},
+  {"f32_f16",   Element::F16,   &kFma,       12, 8},
+  {"f32_bf16",  Element::BF16,  &kFma,       12, 8},
+  {"f32",       Element::F32,   &kFma,       12, 8},
+  {"generic",   Element::Other, nullptr,     12, 8},
 };
 // clang-format on
 
-Type typeOf(Element element, MLIRContext *context) {
-  Builder b(context);
-  // In the order of the enum.
-  std::array<Type, 8> types{b.getNoneType(),     b.getF32Type(), b.getF16Type(), b.getBF16Type(),
-                            b.getIntegerType(4), b.getI8Type(),  b.getI16Type(), b.getI32Type()};
-  return types[llvm::to_underlying(element)];
+Element elementOf(Operation *widening, Value tensor) {
+  Type type = widening->getOperand(0).getType();
+  if (isa<arith::ExtUIOp>(widening))
+    return type.isInteger(8) ? Element::U8 : Element::Other;
+  if (type.isInteger(8))
+    return tensor && hasSevenBits(tensor) ? Element::I7 : Element::I8;
+  return type.isInteger(16) ? Element::I16 : type.isBF16() ? Element::BF16 : Element::Other;
 }
 
-static bool runsOn(const Microkernel &kernel, Target target) {
-  int64_t lanes = kernel.instruction ? kernel.instruction->lanes : 0;
-  return (kernel.feature.empty() || target.has(kernel.feature)) &&
-         (lanes == 0 || lanes == target.lanes());
+static bool takesAsStored(const Instruction &instruction, Element lhs, Element rhs) {
+  auto holds = [](Element operand, Element given) {
+    return given == operand || (given == Element::I7 && operand == Element::I8);
+  };
+  return holds(instruction.lhs, lhs) && holds(instruction.rhs, rhs);
 }
 
-bool multipliesBytesAsInt16(Target target) {
-  const Microkernel *first = llvm::find_if(kMicrokernels, [&](const Microkernel &kernel) {
-    return runsOn(kernel, target) && kernel.instruction && kernel.instruction->sum == Element::I32;
+bool multipliesAsStored(Target target, Element lhs, Element rhs) {
+  return llvm::any_of(kMicrokernels, [&](const Microkernel &kernel) {
+    return kernel.instruction && kernel.instruction->runsOn(target, target.lanes()) &&
+           takesAsStored(*kernel.instruction, lhs, rhs);
   });
-  return first->instruction->lhs == Element::I16;
+}
+
+/// Whether the instruction computes the group's reduction. Notes which factors have no sign.
+static bool multiplies(const Instruction &instruction, const ContractionGroup &group,
+                       Packing &packing) {
+  if (&instruction == &kFma)
+    return group.weight != nullptr;
+  if (group.products)
+    return &instruction == &kPairDot &&
+           group.iterations(group.reductionLoops).staticValue() <= kDeepestByteSum;
+  auto factors = widenedFactors(*group.reduction->body);
+  if (!factors || packing.kernel->storage == Element::I4)
+    return false;
+  Element lhs = elementOf((*factors)[group.lhs()], {});
+  Element rhs = elementOf((*factors)[*group.rhs], group.inputs[*group.rhs].buffer.value);
+  std::tie(packing.isLhsSigned, packing.isSigned) = std::pair(lhs != Element::U8, rhs != Element::U8);
+  if (&instruction != &kPairDot)
+    return takesAsStored(instruction, lhs, rhs);
+  return group.initial.getType().isInteger(32) && lhs != Element::Other && rhs != Element::Other;
 }
 
 /// How `kernel` would pack the group's RHS, or nothing if it cannot compute the group.
-static std::optional<Packing> packingFor(const Microkernel &kernel, const ContractionGroup &group) {
+static std::optional<Packing> packingFor(const Microkernel &kernel, const ContractionGroup &group,
+                                         Target target) {
   constexpr int64_t kNibblesPerWord = 8;
-  // So many products of two differences of bytes still fit an int32.
-  constexpr int64_t kDeepestLevelSum = 1 << 15;
   const Instruction *instruction = kernel.instruction;
   if (!group.rhs)
     return instruction ? std::nullopt : std::optional(Packing{&kernel, {}});
@@ -76,12 +79,6 @@ static std::optional<Packing> packingFor(const Microkernel &kernel, const Contra
   if (!instruction)
     return packing;
 
-  bool sumsLevels = group.products && instruction->lhs == Element::I16 &&
-                    group.iterations(group.reductionLoops).staticValue() <= kDeepestLevelSum;
-  bool multiplies = instruction->sum == Element::F32
-                        ? group.weight != nullptr
-                        : sumsLevels || (sumsByteProducts(*group.reduction->body) &&
-                                         kernel.storage != Element::I4);
   bool holdsLhs =
       !lhs.buffer.type || lhs.buffer.type.getElementTypeBitWidth() <=
                               typeOf(instruction->lhs, b.getContext()).getIntOrFloatBitWidth();
@@ -89,8 +86,8 @@ static std::optional<Packing> packingFor(const Microkernel &kernel, const Contra
   std::optional<int64_t> lowest =
       isNibbles && packing.type.isInteger(8) ? lowestNibble(rhs.buffer.value) : std::nullopt;
   const Size &columns = group.extents[group.vectorLoop];
-  bool fillsLanes = !columns.isStatic() || columns.staticValue() >= instruction->lanes;
-  if (!multiplies || !holdsLhs || !fillsLanes ||
+  bool fillsLanes = !columns.isStatic() || columns.staticValue() >= target.lanes();
+  if (!instruction->runsOn(target, fillsLanes ? target.lanes() : 0) || !multiplies(*instruction, group, packing) || !holdsLhs ||
       (isNibbles ? !lowest : packing.type != typeOf(kernel.storage, b.getContext())))
     return std::nullopt;
   packing.steps = isNibbles ? kNibblesPerWord : instruction->kr;
@@ -102,9 +99,11 @@ static std::optional<Packing> packingFor(const Microkernel &kernel, const Contra
   int64_t last = group.reductionLoops.back(), k = group.extents[last].staticValue();
   auto isSameInWord = [&](int64_t scale) { return group.inputs[scale].strides[last].is(0); };
   bool loadsWordOfLhs = lhs.strides[last].is(1) && lhs.strides[group.vectorLoop].is(0);
+  // An overlap multiplies by 0, which would make a NaN of an infinity.
+  bool mayOverlap = !isNibbles && group.initial.getType().isInteger();
   if (k < packing.steps || !llvm::all_of(group.scales, isSameInWord) ||
       (instruction->kr > 1 && !loadsWordOfLhs) ||
-      ((isNibbles || group.products) && k % packing.steps != 0))
+      (!mayOverlap && k % packing.steps != 0))
     return std::nullopt;
   packing.overlap = (packing.steps - k % packing.steps) % packing.steps;
   if (isNibbles)
@@ -115,8 +114,8 @@ static std::optional<Packing> packingFor(const Microkernel &kernel, const Contra
 Packing chooseMicrokernel(ContractionGroup &group, Target target) {
   std::optional<Packing> packing;
   for (const Microkernel &kernel : kMicrokernels)
-    if (!packing && runsOn(kernel, target))
-      packing = packingFor(kernel, group);
+    if (!packing)
+      packing = packingFor(kernel, group, target);
   if (packing->steps == 1)
     return *packing;
   int64_t last = group.reductionLoops.back();

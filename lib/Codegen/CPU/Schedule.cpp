@@ -84,18 +84,21 @@ static void chooseTile(Schedule &s, Target target, int64_t rows, int64_t tallest
   tallest = std::min<int64_t>(
       {rows, tallest, s.packing.kernel->mr, s.line ? target.getVectorRegisters() / 2 - 1 : rows});
   // For a product on its way to the sum, or a weight on its way to a float.
-  int64_t spare = s.packing.type && !s.packing.type.isF32();
+  int64_t spare = s.packing.type && !s.packing.type.isF32(), together = s.packing.rows();
+  // That needs a vector of ones too.
+  spare += s.packing.kernel->instruction == &kSmallDot;
   double best = std::numeric_limits<double>::infinity();
   for (int64_t vectors = 1; vectors <= s.packing.kernel->nr && vectors * s.lanes <= columns;
        ++vectors) {
     for (int64_t height = 1; height <= tallest; ++height) {
       // The sums, one row of the RHS, and one broadcast must fit the registers.
-      if (height * vectors + (height > 1 ? vectors : 0) + 1 + spare > target.getVectorRegisters())
+      int64_t held = llvm::divideCeilSigned(height, together) * together * vectors;
+      if (held + (height > 1 ? together * vectors : 0) + 1 + spare > target.getVectorRegisters())
         break;
       // Two multiply-adds and two loads start in a cycle, and a sum is ready after four.
       auto loads = static_cast<double>(height + vectors);
       double cycles =
-          std::max({static_cast<double>(height * vectors) / 2, loads / 2, 4.0}) + loads / 16;
+          std::max({static_cast<double>(held) / 2, loads / 2, 4.0}) + loads / 16;
       uint64_t panels = llvm::alignTo(llvm::divideCeil(columns, vectors * s.lanes), threads);
       double cost = cycles * static_cast<double>(llvm::divideCeil(rows, height) * panels);
       if (cost < best && (width == 0 || vectors == width))

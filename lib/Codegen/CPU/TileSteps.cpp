@@ -34,10 +34,8 @@ Value TileCode::readTerm(int64_t input, const Size &row, int64_t vector, int64_t
         b, word, word,
         llvm::map_to_vector(llvm::seq(kr * lanes), [&](int64_t i) { return i % kr; }));
   const Instruction &instruction = *packing.kernel->instruction;
-  Type element = typeOf(isRhs ? instruction.rhs : instruction.lhs, b.getContext());
-  return element == getElementTypeOrSelf(word)
-             ? word
-             : arith::ExtSIOp::create(b, VectorType::get(kr * lanes, element), word);
+  return widenedIntegers(b, word, typeOf(isRhs ? instruction.rhs : instruction.lhs, b.getContext()),
+                         isRhs ? packing.isSigned : packing.isLhsSigned);
 }
 
 Value TileCode::rhsOperand(function_ref<Value(int64_t)> read) {
@@ -75,6 +73,16 @@ Values TileCode::addScaled(Position position, Values totals, const Values &sums)
   return totals;
 }
 
+Values TileCode::regrouped(Values sums) {
+  if (s.packing.rows() == 1)
+    return sums;
+  sums.resize(llvm::alignTo(sums.size(), 2 * s.vectors), sums.back());
+  for (int64_t i : llvm::seq(std::ssize(sums)))
+    if (i / s.vectors % 2 == 0)
+      std::tie(sums[i], sums[i + s.vectors]) = swapBlocks(sums[i], sums[i + s.vectors], lanes / 2);
+  return sums;
+}
+
 Values TileCode::addTerms(Position position, Values totals, int64_t height) {
   const Instruction *instruction = s.packing.kernel->instruction;
   int64_t count = height * s.vectors;
@@ -83,18 +91,30 @@ Values TileCode::addTerms(Position position, Values totals, int64_t height) {
     DenseMap<std::tuple<int64_t, int64_t, int64_t>, Value> loaded;
     Values weights(s.vectors);
     for (int64_t i : llvm::seq(count)) {
-      auto operand = [&](int64_t input) {
-        int64_t row = group.isRhsOrScale(input) ? 0 : i / s.vectors;
+      auto inRow = [&](int64_t input, int64_t row) {
         int64_t vector = inputs[input].strides[group.vectorLoop].is(0) ? 0 : i % s.vectors;
         Value &value = loaded[{input, row, vector}];
         return value ? value : value = readTerm(input, position(input, row), vector, term);
       };
+      int64_t row = i / s.vectors;
+      auto operand = [&](int64_t input) { return inRow(input, group.isRhsOrScale(input) ? 0 : row); };
       if (!instruction) {
         totals[i] = evaluate(*group.reduction, totals[i], operand);
         continue;
       }
-      Value lhs = operand(group.lhs()), &rhs = weights[i % s.vectors];
-      totals[i] = instruction->emit(b, totals[i], lhs, rhs ? rhs : rhs = rhsOperand(operand));
+      Value lhs = operand(group.lhs()), &whole = weights[i % s.vectors];
+      Value rhs = whole ? whole : whole = rhsOperand(operand);
+      if (instruction->rows == 2) {
+        // The sums of an even row are those of both rows for the first half of the columns.
+        auto half = [&](Value first, Value second, int64_t start) -> Value {
+          return vector::ShuffleOp::create(
+              b, first, second, llvm::to_vector(llvm::seq(start, start + 2 * instruction->kr)));
+        };
+        Value upper = inRow(group.lhs(), row & ~1), lower = inRow(group.lhs(), row | 1);
+        lhs = half(upper, lower, (lanes - 1) * instruction->kr);
+        rhs = half(rhs, rhs, row % 2 * 2 * instruction->kr);
+      }
+      totals[i] = instruction->emit(b, b.target, totals[i], lhs, rhs);
     }
     std::rotate(totals.begin(), totals.begin() + count, totals.end());
   }

@@ -43,7 +43,8 @@ SmallVector<iree::Buffer> TiledGroup::buffers() const {
 }
 
 Size TiledGroup::operations() const {
-  int64_t each = group.reduction ? floatOperations(*group.reduction->body) : 0;
+  Block *body = group.reduction ? group.reduction->body : nullptr;
+  int64_t each = !body ? 0 : widenedFactors(*body) ? 2 : floatOperations(*body);
   return s.batches * s.rows * s.columns * (k * each + epilogueOperations(group));
 }
 
@@ -199,8 +200,9 @@ Values TileCode::reduce(const Tile &tile, const Size &block, const Values &initi
     bounds[0] = isEven ? kc() : min(bounds[0] - blockAt[0], kc());
   }
   SmallVector<Shape> starts(inputs.size());
-  for (int64_t row : llvm::seq(tile.height)) {
-    Shape at = tile.at(row);
+  int64_t height = std::ssize(initial) / s.vectors;
+  for (int64_t row : llvm::seq(height)) {
+    Shape at = tile.at(std::min(row, tile.height - 1));
     for (auto [start, memory] : llvm::zip(starts, inputs))
       start.push_back(memory.offset + distance(memory, s.rowLoops, at) +
                       distance(memory, loops, blockAt));
@@ -223,7 +225,7 @@ Values TileCode::reduce(const Tile &tile, const Size &block, const Values &initi
       Size early = group.isRhsOrScale(input) || at.empty() ? 0 : overlap(at.back());
       return starts[input][row] + distance(inputs[input], loops, at) - early;
     };
-    return addTerms(position, totals, tile.height);
+    return addTerms(position, totals, height);
   };
   auto steps = [&](Shape at, Values next) {
     if (s.prefetches)
@@ -334,7 +336,8 @@ void TileCode::compute(const Tile &tile, const Size &block) {
     return values;
   };
   bool isPartial = isCut && isFloatSum(*group.reduction);
-  Values totals = reduce(tile, block, isPartial ? Values(count, splat(emptySum(group))) : soFar());
+  Values totals = isPartial ? Values(count, splat(emptySum(group))) : soFar();
+  totals = regrouped(reduce(tile, block, regrouped(totals)));
   if (isPartial)
     totals = added(b, soFar(), totals);
 

@@ -102,6 +102,9 @@ private:
   /// Where each input's rows start, for one step of the reduction.
   using Position = function_ref<Size(int64_t input, int64_t row)>;
 
+  /// Between the order of rows and that of an instruction for two rows, in either direction. It adds
+  /// a row to an odd number.
+  Values regrouped(Values sums);
   /// `totals` may be several sets, of which the first takes the next term and then goes last.
   Values addTerms(Position position, Values totals, int64_t height);
   /// Adds the integer sums of one group of K, times their scales.

@@ -18,7 +18,7 @@ constexpr int64_t kFewestTilesPerBlock = 12, kMostTilesPerBlock = 48;
 
 /// Integer tiles have side 2. Their filters are doubled along each side to stay whole, and so the
 /// sums, which must still fit int32, are four times too large.
-constexpr int64_t kMostIntegerChannels = (1 << 15) / 9;
+constexpr int64_t kMostIntegerChannels = kDeepestByteSum / 2 / 9;
 
 namespace {
 

@@ -9,10 +9,11 @@ namespace kiln {
 #include "kiln/Passes.h.inc"
 
 /// The padding of `pad` as a constant of type `element`, if it is sure to be exact.
-static TypedAttr paddingAs(tensor::PadOp pad, Type element) {
+static TypedAttr paddingAs(tensor::PadOp pad, Type element, bool isSigned = true) {
   Value padding = pad.getConstantPaddingValue();
   if (APInt number; padding && element.isInteger() && matchPattern(padding, m_ConstantInt(&number)))
-    return IntegerAttr::get(element, number.getSExtValue());
+    return IntegerAttr::get(element, isSigned ? number.sextOrTrunc(element.getIntOrFloatBitWidth())
+ : number.zextOrTrunc(element.getIntOrFloatBitWidth()));
   return padding && matchPattern(padding, m_PosZeroFloat()) ? FloatAttr::get(element, 0) : nullptr;
 }
 
@@ -43,16 +44,16 @@ static Value mapped(ImplicitLocOpBuilder &b, Value source, Value like, ArrayRef<
 }
 
 /// Builds the views that lead to `tensor` again, from `start` and with its element type.
-static Value viewedFrom(ImplicitLocOpBuilder &b, Value start, Value tensor) {
+static Value viewedFrom(ImplicitLocOpBuilder &b, Value start, Value tensor, bool isSigned = true) {
   Operation *op = tensor.getDefiningOp();
   if (!isViewOrPad(op))
     return start;
-  Value source = viewedFrom(b, start, op->getOperand(0));
+  Value source = viewedFrom(b, start, op->getOperand(0), isSigned);
   Type element = getElementTypeOrSelf(start);
   Type type = cast<RankedTensorType>(tensor.getType()).clone(element);
   if (auto pad = dyn_cast<tensor::PadOp>(op))
     return tensor::PadOp::create(b, type, source, pad.getMixedLowPad(), pad.getMixedHighPad(),
-                                 arith::ConstantOp::create(b, paddingAs(pad, element)).getResult());
+                                 arith::ConstantOp::create(b, paddingAs(pad, element, isSigned)).getResult());
   if (auto copy = dyn_cast<linalg::LinalgOp>(op))
     return mapped(b, source, copy.getDpsInits()[0], copy.getIndexingMapsArray(), element,
                   [](Value x) { return x; });
@@ -93,12 +94,36 @@ static void widenWithin(linalg::LinalgOp op, unsigned index, linalg::GenericOp w
   argument.setType(getElementTypeOrSelf(widening.getOperand(0)));
 }
 
+/// Whether a CPU's kernel is quicker on factors of bfloat16. Its instruction takes neighbouring
+/// pairs along K. A depthwise convolution has none, but reads half as much.
+static bool gainsFromHalves(linalg::LinalgOp op, ArrayRef<linalg::GenericOp> widenings) {
+  if (!multipliesAsStored(Target::of(op), Element::BF16, Element::BF16) ||
+      !getElementTypeOrSelf(widenings[0]->getOperand(0)).isBF16())
+    return false;
+  auto readsWeight = [&](int64_t index) { return isWeight(beforeViews(widenings[index]->getOperand(0))); };
+  AffineMap map = op.getIndexingMapsArray()[0];
+  OpBuilder b(op);
+  SmallVector<unsigned> loops;
+  op.getReductionDims(loops);
+  return llvm::all_of(loops, [&](unsigned loop) {
+    int64_t extent = op.getStaticLoopRanges()[loop];
+    std::optional<unsigned> dim = map.getResultPosition(b.getAffineDimExpr(loop));
+    // An image gets its channels last. Any other tensor must have K last already.
+    bool isAlongK = !map.isProjectedPermutation(/*allowZeroInResults=*/true)
+                        ? readsWeight(1)
+                        : dim == map.getNumResults() - 1 && !readsWeight(0) &&
+                              (readsWeight(1) || !isCopy(beforeReshapes(op->getOperand(0)).getDefiningOp()));
+    return !dim || extent == 1 || (ShapedType::isStatic(extent) && extent % 2 == 0 && isAlongK);
+  });
+}
+
 static void narrowContraction(linalg::LinalgOp op) {
   if (!isContraction(op))
     return;
   std::array widenings{wideningOf(op->getOperand(0)), wideningOf(op->getOperand(1))};
   auto narrowType = [](linalg::GenericOp x) { return getElementTypeOrSelf(x.getOperand(0)); };
-  if (widenings[0] && widenings[1] && narrowType(widenings[0]) == narrowType(widenings[1]))
+  if (widenings[0] && widenings[1] && narrowType(widenings[0]) == narrowType(widenings[1]) &&
+      (!Target::of(op).isCpu() || gainsFromHalves(op, widenings)))
     for (unsigned index : {1, 0})
       widenWithin(op, index, widenings[index]);
 }
@@ -198,36 +223,43 @@ struct WidenBytes : impl::WidenBytesBase<WidenBytes> {
     auto isBytes = [](Value x) {
       return isa<TensorType>(x.getType()) && getElementTypeOrSelf(x).isInteger(8);
     };
-    if (!isContraction(op) || !llvm::all_of(op.getDpsInputs(), isBytes))
+    if (!isContraction(op) || !llvm::all_of(op.getDpsInputs(), isBytes) ||
+        !sumsByteProducts(*op.getBlock(), /*mayBeUnsigned=*/true))
       return;
+    std::array<Operation *, 2> factors = *widenedFactors(*op.getBlock());
     unsigned index = isWeight(beforeViewsAndPads(op->getOperand(0)));
     Value bytes = beforeViewsAndPads(op->getOperand(index));
-    BlockArgument argument = op.getBlock()->getArgument(index);
-    if (isWeight(bytes) || !llvm::all_of(argument.getUsers(), [](Operation *user) {
-          return isa<arith::ExtSIOp>(user) && user->getResult(0).getType().isInteger(32);
-        }))
+    Element lhs = elementOf(factors[index], {});
+    if (isWeight(bytes) || !factors[index]->getOperand(0).hasOneUse() ||
+        multipliesAsStored(Target::of(op), lhs,
+                           elementOf(factors[1 - index], beforeViews(op->getOperand(1 - index)))))
       return;
     ImplicitLocOpBuilder b(op.getLoc(), op);
-    Value &wide = widened[bytes];
+    bool isSigned = lhs != Element::U8;
+    Value &wide = widened[{bytes, isSigned}];
     if (!wide) {
       b.setInsertionPointAfterValue(bytes);
-      wide = converted<arith::ExtSIOp>(b, bytes, b.getI16Type());
+      wide = isSigned ? converted<arith::ExtSIOp>(b, bytes, b.getI16Type())
+                      : converted<arith::ExtUIOp>(b, bytes, b.getI16Type());
     }
     b.setInsertionPoint(op);
-    op->setOperand(index, viewedFrom(b, wide, op->getOperand(index)));
+    op->setOperand(index, viewedFrom(b, wide, op->getOperand(index), isSigned));
+    BlockArgument argument = op.getBlock()->getArgument(index);
     argument.setType(b.getI16Type());
+    b.setInsertionPoint(factors[index]);
+    factors[index]->replaceAllUsesWith(arith::ExtSIOp::create(b, b.getI32Type(), argument));
+    factors[index]->erase();
   }
 
   void runOnOperation() override {
-    if (!multipliesBytesAsInt16(Target::of(getOperation())))
-      return;
     widened.clear();
     getOperation().walk([&](linalg::LinalgOp op) { widen(op); });
     // If the others read the wide tensor too, the kernel that computes it stores nothing else.
-    for (auto [bytes, wide] : widened) {
+    for (auto [key, wide] : widened) {
+      Value bytes = key.first;
       for (OpOperand &use : llvm::make_early_inc_range(bytes.getUses())) {
         Operation *user = use.getOwner();
-        if (user == wide.getDefiningOp() || !isa<linalg::GenericOp>(user) || !bytes.getDefiningOp())
+        if (user == wide.getDefiningOp() || widened.contains({bytes, !key.second}) || !isa<linalg::GenericOp>(user) || !bytes.getDefiningOp())
           continue;
         ImplicitLocOpBuilder b(user->getLoc(), user);
         use.set(converted<arith::TruncIOp>(b, wide, b.getI8Type()));
@@ -235,7 +267,8 @@ struct WidenBytes : impl::WidenBytesBase<WidenBytes> {
     }
   }
 
-  llvm::MapVector<Value, Value> widened;
+  /// By the bytes, and whether they have a sign.
+  llvm::MapVector<std::pair<Value, int>, Value> widened;
 };
 
 } // namespace

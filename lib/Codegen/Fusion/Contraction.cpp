@@ -167,7 +167,7 @@ private:
     group.initial = reduces ? constantStart(op) : nullptr;
     std::optional<Shape> extents = views.loopExtents(op);
     if (!extents || (reduces && !(group.initial && (group.initial.getType().isF32() ||
-                                                    sumsByteProducts(*op.getBody())))))
+                                                    sumsByteProducts(*op.getBody(), /*mayBeUnsigned=*/target.isCpu())))))
       return false;
 
     group.extents = *extents;

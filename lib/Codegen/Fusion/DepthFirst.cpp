@@ -24,7 +24,8 @@ static bool isConvolution(const ContractionGroup &group) {
   return group.rhsIsWeight && group.inputs[group.lhs()].strides[group.vectorLoop].is(0);
 }
 
-static bool isF32(const View &view) { return view.buffer.type.getElementType().isF32(); }
+/// Scratch memory is counted in floats.
+static bool fitsFloat(const View &view) { return view.buffer.type.getElementTypeBitWidth() <= 32; }
 
 /// The producer must write images of [row, column, channel], perhaps with a border.
 bool DepthFirstGroup::findBorder() {
@@ -72,7 +73,7 @@ bool DepthFirstGroup::findWindow() {
 bool DepthFirstGroup::readsPixels() const {
   const ContractionGroup &group = *consumer;
   std::optional<Image> own = Image::of(group);
-  if (!own || !isConvolution(group) || group.reductionLoops.size() != 1 || !isF32(window.output))
+  if (!own || !isConvolution(group) || group.reductionLoops.size() != 1 || !fitsFloat(window.output))
     return false;
   auto isDense = [&](const View &view, const Image &image, int64_t channel) {
     return view.offset.is(0) && view.strides[channel].is(1) &&
@@ -178,7 +179,7 @@ std::optional<DepthFirstGroup> DepthFirstGroup::of(Views &views, ArrayRef<GroupO
   found.target = Target::of(parts[0]);
   std::optional<Image> first = Image::of(groups[0]), second = Image::of(groups[1]);
   if (!first || !second || !isConvolution(groups[0]) || !groups[1].isChannelwise() ||
-      !isF32(groups[0].output) || !first->count.sameAs(second->count) ||
+      !fitsFloat(groups[0].output) || !first->count.sameAs(second->count) ||
       first->channels != second->channels || first->channels % found.target.lanes() != 0 ||
       tensors > found.target.maxTensors())
     return std::nullopt;

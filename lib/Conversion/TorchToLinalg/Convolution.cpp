@@ -16,7 +16,8 @@ Tensor convolve(Builder &b, const Tensor &input, const Tensor &filter, const Win
                          b.getI64TensorAttr(window.stride), b.getI64TensorAttr(window.dilation));
     return b.wrap(op.getResult(0), dtype, shape);
   };
-  if (groups == 1)
+  // The named ops take both operands as signed.
+  if (groups == 1 && input.dtype() == filter.dtype())
     return window.rank() == 1   ? named.operator()<linalg::Conv1DNcwFcwOp>()
            : window.rank() == 2 ? named.operator()<linalg::Conv2DNchwFchwOp>()
                                 : named.operator()<linalg::Conv3DNcdhwFcdhwOp>();
@@ -110,7 +111,7 @@ static Lowered anyConvolution(Builder &b, Tensor input, Tensor filter, std::opti
                               std::optional<int64_t> inputZero, Ints stride, Ints padding,
                               Ints dilation, bool transposed, Ints outputPadding, int64_t groups) {
   int64_t rank = filter.rank() - 2;
-  if (rank < 1 || rank > 3 || input.rank() != filter.rank() || input.dtype() != filter.dtype())
+  if (rank < 1 || rank > 3 || input.rank() != filter.rank() || (!inputZero && input.dtype() != filter.dtype()))
     return refuse("it needs an input and a weight of one dtype, both of rank 3, 4 or 5");
   if (!expandToRank(stride, rank, 1) || !expandToRank(padding, rank, 0) ||
       !expandToRank(dilation, rank, 1) || (transposed && !expandToRank(outputPadding, rank, 0)))
@@ -177,7 +178,7 @@ static Lowered convolution(Builder &b, Tensor input, Tensor filter, std::optiona
 static Lowered integerConvolution(Builder &b, Tensor input, Tensor filter, int64_t inputZero,
                                   int64_t filterZero, Ints stride, Ints padding, Ints dilation,
                                   bool transposed, Ints outputPadding, int64_t groups) {
-  if (!input.dtype().isSignedInteger(8) || !b.resultDtype().isSignedInteger(32) || filterZero != 0)
+  if (!areKernelBytes(b, input, filter) || !b.resultDtype().isSignedInteger(32) || filterZero != 0)
     return refuse("it needs operands of 8 bits, and gives int32");
   return anyConvolution(b, input, filter, std::nullopt, inputZero, stride, padding, dilation,
                         transposed, outputPadding, groups);

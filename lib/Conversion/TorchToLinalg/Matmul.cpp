@@ -4,8 +4,8 @@ namespace kiln::to_linalg {
 
 // A vector on the left is a row, one on the right a column, and batch dimensions broadcast.
 static Lowered sumProducts(Builder &b, Tensor lhs, Tensor rhs, Type dtype) {
-  if (lhs.rank() == 0 || rhs.rank() == 0 || lhs.dtype() != rhs.dtype())
-    return refuse("it needs operands of one dtype, with at least one dimension");
+  if (lhs.rank() == 0 || rhs.rank() == 0)
+    return refuse("it needs operands with at least one dimension");
   int64_t lhsBatch = std::max<int64_t>(lhs.rank() - 2, 0),
           rhsBatch = std::max<int64_t>(rhs.rank() - 2, 0);
   Indices rows = lhs.shape().slice(lhsBatch, lhs.rank() - 1),
@@ -20,7 +20,7 @@ static Lowered sumProducts(Builder &b, Tensor lhs, Tensor rhs, Type dtype) {
   rhs = b.widen(rhs);
   Tensor result = b.fill(*batch + rows + columns, b.constant(0, dtype));
   bool isPlain = lhs.rank() == rhs.rank() && !result.isEmpty() && !lhs.isEmpty() &&
-                 !torch::isBool(lhs.dtype());
+                 !torch::isBool(lhs.dtype()) && lhs.dtype() == rhs.dtype();
   auto named = [&]<typename Op>() {
     return b.wrap(Op::create(b, ValueRange{lhs, rhs}, Value(result)).getResult(0), result.dtype(),
                   result.shape());
@@ -41,11 +41,13 @@ static Lowered sumProducts(Builder &b, Tensor lhs, Tensor rhs, Type dtype) {
 }
 
 static Lowered matmul(Builder &b, Tensor lhs, Tensor rhs) {
+  if (lhs.dtype() != rhs.dtype())
+    return refuse("it needs operands of one dtype");
   return sumProducts(b, lhs, rhs, torch::computeDtype(lhs.dtype()));
 }
 
 static Lowered integerMatmul(Builder &b, Tensor lhs, Tensor rhs, int64_t lhsZero, int64_t rhsZero) {
-  if (!lhs.dtype().isSignedInteger(8) || !b.resultDtype().isSignedInteger(32) || lhsZero || rhsZero)
+  if (!areKernelBytes(b, lhs, rhs) || !b.resultDtype().isSignedInteger(32) || lhsZero || rhsZero)
     return refuse("it needs operands of 8 bits, and gives int32");
   return sumProducts(b, lhs, rhs, b.resultDtype());
 }

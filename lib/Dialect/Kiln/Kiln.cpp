@@ -13,7 +13,7 @@ namespace kiln {
 
 void KilnDialect::initialize() {
   addAttributes<Target>();
-  addOperations<AttentionOp, RecurrenceOp, SortOp, ScanOp, PutOp, GroupOp, YieldOp, RowMajorOp>();
+  addOperations<AttentionOp, DotOp, RecurrenceOp, SortOp, ScanOp, PutOp, GroupOp, YieldOp, RowMajorOp>();
 }
 
 void YieldOp::build(OpBuilder &, OperationState &) {}

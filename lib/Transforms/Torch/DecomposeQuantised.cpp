@@ -145,26 +145,33 @@ static Lowered scaledSum(Builder &b, Tensor sum, TensorOrNumber scale) {
   return sum.to(b.resultDtype()) * scale;
 }
 
-// The integer contractions come down to signed operands. Only a convolution keeps a zero point,
-// the constant one of its input, since that is also its padding.
+// The integer contractions come down to a signed RHS, and an LHS of the sign that the target prefers.
+// Only a convolution keeps a zero point, the constant one of its input, since that is also its
+// padding.
 
-static bool makeSigned(Builder &b, Tensor &levels, Value &zero) {
-  if (!levels.dtype().isUnsignedInteger(8))
+/// Gives whether the levels had the other sign.
+static bool giveSign(Builder &b, bool isSigned, Tensor &levels, Value &zero) {
+  if (levels.dtype() != b.getIntegerType(8, !isSigned))
     return false;
-  levels = (levels.to(b.getIntegerType(32, true)) - 128).to(b.getIntegerType(8, true));
+  int64_t shift = isSigned ? 128 : -128;
+  levels = (levels.to(b.getIntegerType(32, true)) - shift).to(b.getIntegerType(8, isSigned));
   auto tensor = asTensor(b, zero);
-  zero = tensor ? Value(*tensor - 128) : b.integer("aten.sub.int", zero, 128);
+  zero = tensor ? Value(*tensor - shift) : b.integer("aten.sub.int", zero, shift);
   return true;
+}
+
+static bool giveSigns(Builder &b, Tensor &lhs, Value &lhsZero, Tensor &rhs, Value &rhsZero) {
+  bool hasChanged = giveSign(b, !Target::of(b.replaced()).prefersUnsignedBytes(), lhs, lhsZero);
+  return giveSign(b, /*isSigned=*/true, rhs, rhsZero) || hasChanged;
 }
 
 static Lowered integerMatmul(Builder &b, Tensor lhs, Tensor rhs, TensorOrNumber lhsZero,
                              TensorOrNumber rhsZero) {
   if (lhs.rank() < 2 || rhs.rank() < 2)
     return refuse("it needs matrices");
-  bool wasUnsigned = makeSigned(b, lhs, lhsZero);
-  wasUnsigned |= makeSigned(b, rhs, rhsZero);
+  bool hasNewSigns = giveSigns(b, lhs, lhsZero, rhs, rhsZero);
   bool shiftsLhs = torch::constantInt(lhsZero) != 0, shiftsRhs = torch::constantInt(rhsZero) != 0;
-  if (!wasUnsigned && !shiftsLhs && !shiftsRhs)
+  if (!hasNewSigns && !shiftsLhs && !shiftsRhs)
     return refuse("it is plain already");
   Tensor sum = b.instead("kiln.integer_matmul", {lhs, rhs, 0, 0});
   if (shiftsLhs)
@@ -184,8 +191,7 @@ static Lowered integerConvolution(Builder &b, Tensor input, Tensor filter, Tenso
                                   Value groups) {
   if (input.rank() == 0 || input.rank() != std::ssize(b.resultType().getSizes()))
     return refuse("its input and its result must have one rank");
-  bool wasUnsigned = makeSigned(b, input, inputZero);
-  wasUnsigned |= makeSigned(b, filter, filterZero);
+  bool hasNewSigns = giveSigns(b, input, inputZero, filter, filterZero);
   auto convolve = [&](Tensor x, Tensor w, const Operand &xZero, const Operand &wZero) {
     Ints shape(b.resultType().getSizes());
     shape[0] = x.shape()[0];
@@ -193,7 +199,8 @@ static Lowered integerConvolution(Builder &b, Tensor input, Tensor filter, Tenso
         "kiln.integer_convolution", shape, b.resultDtype(),
         {x, w, xZero, wZero, stride, padding, dilation, transposed, outputPadding, groups});
   };
-  if (!llvm::isInt<8>(torch::constantInt(inputZero).value_or(256))) {
+  int64_t padded = torch::constantInt(inputZero).value_or(256);
+  if (!(input.dtype().isUnsignedInteger() ? llvm::isUInt<8>(padded) : llvm::isInt<8>(padded))) {
     Sizes image = input.sizes();
     image[0] = b.value(1);
     return convolve(input, filter, 0, filterZero) -
@@ -202,7 +209,7 @@ static Lowered integerConvolution(Builder &b, Tensor input, Tensor filter, Tenso
   if (torch::constantInt(filterZero) != 0)
     return convolve(input, filter, inputZero, 0) -
            convolve(input, b.full(filter.sizes(), 1, filter.dtype()), inputZero, 0) * filterZero;
-  return wasUnsigned ? convolve(input, filter, inputZero, 0) : refuse("it is plain already");
+  return hasNewSigns ? convolve(input, filter, inputZero, 0) : refuse("it is plain already");
 }
 
 void addQuantisedDecompositions(Decompositions &rules) {

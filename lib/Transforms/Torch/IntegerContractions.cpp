@@ -1,4 +1,5 @@
 // A matmul or convolution of two dequantised tensors becomes one of their integers, scaled after.
+#include "kiln/Analysis/Ops.h"
 #include "kiln/Passes.h"
 #include "kiln/Transforms/Torch/Quantised.h"
 
@@ -8,9 +9,6 @@ namespace kiln {
 } // namespace kiln
 
 namespace kiln::decompose {
-
-/// So many products of two differences of bytes still fit an int32.
-constexpr int64_t kDeepestSum = 1 << 15;
 
 static bool isCoreView(Operation *op) {
   return isNamed(op, {"aten.view", "aten.permute", "aten.expand"}) && resultProblem(op).empty();
@@ -29,33 +27,51 @@ static bool hidesCoreOp(Operation *op) {
                       "aten.conv1d", "aten.conv2d", "aten.conv3d"});
 }
 
-/// Where only dequantize ops read a uint8 tensor, it becomes int8, which kernels and TOSA take.
-static void makeSigned(Operation *quantize) {
-  auto hasConstants = [](Operation *op) {
+/// Where only dequantize ops read a tensor of bytes, it gets the dtype that the kernels or TOSA take.
+static void chooseSign(Operation *quantize) {
+  bool isSigned = !Target::of(quantize).prefersUnsignedBytes();
+  auto hasConstants = [&](Operation *op) {
     return torch::operatorName(op).ends_with("_per_tensor") &&
-           llvm::all_of(op->getOperands().slice(2, 3), [](Value number) {
-             return llvm::isUInt<8>(torch::constantInt(number).value_or(-1));
+           llvm::all_of(op->getOperands().slice(2, 3), [&](Value number) {
+             return llvm::isUInt<8>(torch::constantInt(number).value_or(-256) + (isSigned ? 0 : 128));
            });
   };
   if (!hasConstants(quantize) || !resultProblem(quantize).empty() || quantize->use_empty())
     return;
   Value levels = quantize->getResult(0);
   auto type = cast<torch::ValueTensorType>(levels.getType());
-  if (!type.getDtype().isUnsignedInteger(8) || !llvm::all_of(levels.getUsers(), [&](auto *op) {
+  Builder b(quantize->getContext());
+  if (type.getDtype() != b.getIntegerType(8, !isSigned) || !llvm::all_of(levels.getUsers(), [&](auto *op) {
         return isDequantize(op) && hasConstants(op);
       }))
     return;
-  Builder b(quantize->getContext());
-  Type dtype = b.getIntegerType(8, true);
+  Type dtype = b.getIntegerType(8, isSigned);
   levels.setType(torch::ValueTensorType::get(type.getSizes(), dtype));
   auto ops = llvm::to_vector(levels.getUsers());
   ops.push_back(quantize);
   for (Operation *op : ops) {
     b.startReplacing(op);
     for (OpOperand &number : op->getOpOperands().slice(2, 3))
-      number.set(b.integer("aten.sub.int", number.get(), 128));
+      number.set(b.integer("aten.sub.int", number.get(), isSigned ? 128 : -128));
     op->setOperand(5, b.value(torch::dtypeCode(dtype)));
   }
+}
+
+/// Quantises before a padding with zeros, so that the kernel that gives the floats does both.
+static Lowered quantizeUnpadded(Builder &b, Operation *quantize) {
+  Operation *pad = quantize->getOperand(0).getDefiningOp();
+  auto zero = torch::constantInt(quantize->getOperand(2));
+  if (!isNamed(pad, {"aten.constant_pad_nd"}) || !pad->hasOneUse() ||
+      !tensorProblem(pad->getOperand(0)).empty() || torch::constantNumber(pad->getOperand(2)) != 0.0 ||
+      !(torch::constantNumber(quantize->getOperand(1)) > 0.0) || !zero ||
+      zero < torch::constantInt(quantize->getOperand(3)).value_or(256) ||
+      zero > torch::constantInt(quantize->getOperand(4)))
+    return refuse("it does not follow a padding with zeros");
+  Tensor floats(b, pad->getOperand(0));
+  SmallVector<Operand> operands(quantize->getOperands().begin(), quantize->getOperands().end());
+  operands[0] = floats;
+  Tensor levels = b.tensor(torch::operatorName(quantize), floats.shape(), b.resultDtype(), operands);
+  return b.instead("aten.constant_pad_nd", {levels, pad->getOperand(1), *zero});
 }
 
 /// Changes the parameters that have dimensions. Gives false if `change` gives null for one.
@@ -147,7 +163,7 @@ static std::optional<Quantised> integersOf(Builder &b, Value value) {
 }
 
 static bool fitsInt32(ArrayRef<int64_t> depths) {
-  return ShapedType::isStaticShape(depths) && llvm::product_of(depths) <= kDeepestSum;
+  return ShapedType::isStaticShape(depths) && llvm::product_of(depths) <= kDeepestByteSum;
 }
 
 static Tensor scaled(Builder &b, Tensor sum, Value lhsScale, Value rhsScale) {
@@ -233,13 +249,18 @@ struct IntegerContractions : impl::IntegerContractionsBase<IntegerContractions> 
   void runOnOperation() override {
     getOperation().walk([](Operation *op) {
       if (isQuantize(op))
-        makeSigned(op);
+        chooseSign(op);
     });
     auto readsDequantised = [](Operation *op) {
       return llvm::any_of(op->getOperands(), isDequantised);
     };
     decomposeAll(getOperation(), decompositions(),
                  [&](Operation *op) { return hidesCoreOp(op) && readsDequantised(op); });
+    if (Target::isAttached(getOperation())) {
+      Decompositions moves;
+      moves.addRaw("quantized_decomposed.quantize_per_tensor", quantizeUnpadded);
+      decomposeAll(getOperation(), moves, isQuantize);
+    }
     Decompositions rules;
     rules.add("aten.matmul", groups ? integerMatmul<true> : integerMatmul<false>);
     rules.add("aten.convolution", convolution);

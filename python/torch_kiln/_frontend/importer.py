@@ -21,7 +21,7 @@ from .._support.stages import announce, ir_folder, kept
 from ..errors import LoweringError
 from .capture import Captured
 from .capture.origins import origin_of
-from .capture.quantised_weights import lowest_nibble
+from .capture.quantised_weights import has_seven_bits, lowest_nibble
 from .capture.tf32 import Tf32, may_use_tf32
 
 WEIGHT_ATTRIBUTE = "kiln.weight"
@@ -29,6 +29,7 @@ TF32_ATTRIBUTE = "kiln.tf32"
 _UPDATED_ATTRIBUTE = "kiln.updated_by"
 _UNRESTORED_ATTRIBUTE = "kiln.unrestored"
 _NIBBLES_ATTRIBUTE = "kiln.nibbles"
+_SEVEN_BITS_ATTRIBUTE = "kiln.seven_bits"
 _PARTIAL_WRITES = [
     getattr(torch.ops.aten, name).default for name in ("index_put", "slice_scatter", "select_scatter")
 ]
@@ -295,6 +296,8 @@ def _marks(
     for mark, weight in zip(marks[count - len(captured.weights) :], captured.weights, strict=True):
         if (lowest := lowest_nibble(weight.tensor)) is not None:
             mark[_NIBBLES_ATTRIBUTE] = ir.IntegerAttr.get(word, lowest)
+        if has_seven_bits(weight.tensor):
+            mark[_SEVEN_BITS_ATTRIBUTE] = ir.UnitAttr.get()
     results: Any = captured.graph.graph.output_node().args[0]
     for result, argument in interface.written:
         if in_place == "all" or (in_place == "parts" and _writes_part(results[result])):

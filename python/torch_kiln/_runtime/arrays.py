@@ -21,6 +21,8 @@ Layout = tuple[int, ...] | None
 
 ALIGNMENT = 64
 _LEAST_MAPPED_BYTES = 1 << 15
+# torch would copy so many elements with OpenMP's threads, which then spin on the cores that the code needs.
+_COPIED_BY_NUMPY = range(1 << 15, 1 << 22)
 DTYPE_OF_ELEMENT = {
     **{"f16": "float16", "bf16": "bfloat16", "f32": "float32", "f64": "float64"},
     **{"i1": "bool", "i8": "int8", "i16": "int16", "i32": "int32", "i64": "int64"},
@@ -137,9 +139,20 @@ def dense(array: Array) -> Array:
         return array if usable else copied(array)
     if array.requires_grad or array.is_neg() or array.is_conj():
         array = array.detach().resolve_neg().resolve_conj()
-    if array.data_ptr() % ALIGNMENT or not array.is_contiguous():
+    if array.data_ptr() % ALIGNMENT == 0 and array.is_contiguous():
+        return array
+    if not array.is_cpu or not array.data_ptr() or array.numel() not in _COPIED_BY_NUMPY:
         return array.clone(memory_format=_torch().contiguous_format)
-    return array
+    result = _torch().empty(array.shape, dtype=array.dtype, device="cpu")
+    _elements(result)[...] = _elements(array)
+    return result
+
+
+def _elements(tensor: Array) -> np.ndarray:
+    """A view of their bytes, which does not keep the tensor alive."""
+    memory = {"data": (tensor.data_ptr(), False), "shape": tuple(tensor.shape), "version": 3}
+    memory |= {"typestr": f"|V{tensor.itemsize}", "strides": tuple(x * tensor.itemsize for x in tensor.stride())}
+    return np.asarray(types.SimpleNamespace(__array_interface__=memory))
 
 
 def as_numpy(array: Array) -> np.ndarray:

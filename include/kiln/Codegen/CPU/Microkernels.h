@@ -1,26 +1,13 @@
 // The ways in which a CPU multiplies a tile. Packing, tiling and the loops all read one row.
 #pragma once
 
+#include "kiln/Codegen/CPU/Instructions.h"
 #include "kiln/Codegen/Fusion/Contraction.h"
 
 namespace kiln {
 
-enum class Element : uint8_t { Other, F32, F16, BF16, I4, I8, I16, I32 };
-
-struct Instruction {
-  Element lhs, rhs, sum;
-  /// The products that it adds to each sum, from consecutive steps of K.
-  int64_t kr;
-  /// The number of sums, or 0 if it works on vectors of any length.
-  int64_t lanes;
-  /// `lhs` and `rhs` have `kr` elements for each lane of `sums`.
-  Value (*emit)(ImplicitLocOpBuilder &b, Value sums, Value lhs, Value rhs);
-};
-
 struct Microkernel {
   StringLiteral name;
-  /// What the target must have, if anything.
-  StringLiteral feature;
   /// The RHS in memory. In registers, it is widened or dequantised to the instruction's type.
   Element storage;
   /// Without one, each step runs the reduction's own body on vectors.
@@ -40,9 +27,12 @@ struct Packing {
   int64_t loop = 0;
   /// If the steps do not divide K, the last word starts so many early, with weights of 0.
   int64_t overlap = 0;
-  bool isSigned = true;
+  /// Whether the integers of the RHS have a sign, and those of the LHS.
+  bool isSigned = true, isLhsSigned = true;
 
   int64_t kr() const { return kernel->instruction ? kernel->instruction->kr : 1; }
+  /// The rows of a tile that one instruction takes.
+  int64_t rows() const { return kernel->instruction ? kernel->instruction->rows : 1; }
   /// The instructions that one word feeds.
   int64_t terms() const { return steps / kr(); }
   /// The elements of `type` in a word.
@@ -52,11 +42,11 @@ struct Packing {
   }
 };
 
-Type typeOf(Element element, MLIRContext *context);
-
 /// Takes the first row that fits, and makes the group's innermost reduction loop one over words.
 Packing chooseMicrokernel(ContractionGroup &group, Target target);
-/// Whether the target's first instruction for integers takes its LHS as int16.
-bool multipliesBytesAsInt16(Target target);
+/// Whether the target has an instruction for such factors, which widens neither.
+bool multipliesAsStored(Target target, Element lhs, Element rhs);
+/// What `widening`, one of a contraction's widenedFactors, reads from `tensor`.
+Element elementOf(Operation *widening, Value tensor);
 
 } // namespace kiln

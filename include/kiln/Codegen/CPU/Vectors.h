@@ -30,6 +30,8 @@ public:
   void store(Value vector, Value memref, const Size &position, Value mask = {});
   /// Joins all lanes, whose number is a power of two. The result is in each.
   Value acrossLanes(Value vector, function_ref<Value(Value, Value)> combine);
+  /// Exchanges the odd runs of `span` lanes in `upper` with the even ones in `lower`.
+  std::pair<Value, Value> swapBlocks(Value upper, Value lower, int64_t span);
   /// These two take as many vectors as there are lanes. Lane i of `sumsOf` is the sum of `rows[i]`.
   Values transposed(Values rows);
   Value sumsOf(Values rows);
@@ -54,9 +56,6 @@ public:
 
   iree::KernelBody &b;
   const int64_t lanes;
-
-private:
-  std::pair<Value, Value> swapBlocks(Value upper, Value lower, int64_t span);
 };
 
 } // namespace kiln

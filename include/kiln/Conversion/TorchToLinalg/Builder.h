@@ -2,6 +2,7 @@
 // its elements; the builder turns that into a linalg.generic.
 #pragma once
 
+#include "kiln/Dialect/Kiln/Kiln.h"
 #include "kiln/Support/Rules.h"
 #include "kiln/Support/Scalar.h"
 
@@ -173,5 +174,11 @@ void addControlFlowRules(LinalgRules &rules);
 /// These are only for ops that stay whole. The others are decomposed.
 void addWholeAttentionRules(LinalgRules &rules);
 void addWholeSortingRules(LinalgRules &rules);
+
+/// Whether the operands of an integer contraction have the signs that the target multiplies.
+inline bool areKernelBytes(Builder &b, const Tensor &lhs, const Tensor &rhs) {
+  bool isSigned = !kiln::Target::of(b.replaced()).prefersUnsignedBytes();
+  return lhs.dtype() == b.getIntegerType(8, isSigned) && rhs.dtype().isSignedInteger(8);
+}
 
 } // namespace kiln::to_linalg

@@ -163,4 +163,12 @@ def Kiln_PutOp : Op<Kiln_Dialect, "put",
   }];
 }
 
+def Kiln_DotOp : Op<Kiln_Dialect, "dot", [Pure, AllTypesMatch<["sums", "result"]>]> {
+  let summary = "One step of a CPU's microkernel: the named instruction adds products to the sums";
+  let arguments = (ins StrAttr:$instruction, FixedVectorOfRank<[1]>:$sums, FixedVectorOfRank<[1]>:$lhs,
+                       FixedVectorOfRank<[1]>:$rhs);
+  let results = (outs FixedVectorOfRank<[1]>:$result);
+  let assemblyFormat = "$instruction $sums `,` $lhs `,` $rhs attr-dict `:` type($sums) `,` type($lhs) `,` type($rhs)";
+}
+
 #endif

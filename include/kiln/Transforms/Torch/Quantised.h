@@ -1,6 +1,7 @@
 // The ops of PT2E's quantized_decomposed namespace, read as one form.
 #pragma once
 
+#include "kiln/Dialect/Kiln/Kiln.h"
 #include "kiln/Transforms/Torch/TorchBuilder.h"
 
 namespace kiln::decompose {

@@ -24,11 +24,11 @@ def _code(lowered: str, entry: str, toolchain: Toolchain, **lists: Sequence[int]
     options = f"entry={entry}" + "".join(f" {name}={','.join(map(str, x))}" for name, x in lists.items() if x)
     if entry == "forward":
         options += " workspace"
-    passes = "kiln-keep-subnormals", f"kiln-runtime-interface{{{options}}}"
+    passes = "kiln-select-instructions", "kiln-keep-subnormals", f"kiln-runtime-interface{{{options}}}"
     source = kept(f"{entry}.mlir", run_pipeline(lowered, *passes))
     bare = run_pipeline(source, locations=False)
     binary = compile_module(source, bare, toolchain, entry)
-    code = Code(target_needed(toolchain.target, binary), binary, zlib.compress(bare.encode(), 1), entry)
+    code = Code(target_needed(toolchain.target, bare, binary), binary, zlib.compress(bare.encode(), 1), entry)
     code.located_source = zlib.compress(source.encode(), 1)
     return code
 

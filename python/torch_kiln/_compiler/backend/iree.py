@@ -15,7 +15,7 @@ from ..._support.stages import ir_folder
 from ...errors import LoweringError
 from . import cache, kernel_bodies, shaders
 from .shaders import with_amended_shaders
-from .targets import Toolchain
+from .targets import Toolchain, extension_flags
 
 _FLAGS = [
     "--iree-input-type=none",
@@ -59,7 +59,7 @@ def _has_control_flow(source: str) -> bool:
 
 def compile_module(source: str, without_locations: str, toolchain: Toolchain, name: str) -> bytes:
     """Lines of the user's code serve only the errors, so moving them keeps the cached code."""
-    flags = [*_FLAGS, *toolchain.flags]
+    flags = [*_FLAGS, *toolchain.flags, *extension_flags(without_locations)]
     # Between releases, only its source tells how shaders are amended.
     amending = [inspect.getsource(shaders), *toolchain.float_modes] if toolchain.float_modes else []
     key = cache.key_for(_versions(), *flags, *amending, without_locations)

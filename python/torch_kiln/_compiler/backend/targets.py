@@ -76,6 +76,19 @@ CPUS = {
     "x86-64-v2": _Cpu(_V2, 128, 16),
     "aarch64": _Cpu(("aarch64", "asimd"), 128, 32),
 }
+# The instructions for narrow numbers, by Linux's name and LLVM's.
+_EXTENSIONS = {
+    **{"avx_vnni": "avxvnni", "avx512_vnni": "avx512vnni", "avx512_bf16": "avx512bf16"},
+    **{"asimddp": "dotprod", "i8mm": "i8mm", "bf16": "bf16"},
+}
+# Each is one of CPUS with extensions, and is named for the first CPU that had them.
+EXTENDED_CPUS = {
+    "alderlake": ("x86-64-v3", "avx_vnni"),
+    "cascadelake": ("x86-64-v4", "avx512_vnni"),
+    "cooperlake": ("x86-64-v4", "avx512_vnni", "avx512_bf16"),
+    "neoverse-n1": ("aarch64", "asimddp"),
+    "neoverse-v1": ("aarch64", "asimddp", "i8mm", "bf16"),
+}
 # Work is cut finely enough for this many cores where the machine is not known.
 _ASSUMED_CORES = 8
 # IREE allows 32, and takes some of them for itself.
@@ -86,15 +99,20 @@ def _cpu(name: str | None) -> Toolchain:
     threads = _ASSUMED_CORES if name else len(hardware.allowed_cores())
     caches = {} if name else hardware.cache_bytes()
     if name is None:
-        name = next((n for n, cpu in CPUS.items() if hardware.cpu_features() >= set(cpu.features)), None)
-        if name is None:
+        own = hardware.cpu_features()
+        name = level = next((n for n, cpu in CPUS.items() if own >= set(cpu.features)), "")
+        if not level:
             raise DeviceError(f"this CPU is none of {', '.join(CPUS)}")
-    if name not in CPUS:
-        raise ArgumentError(f"unknown CPU target {name!r}; use one of {', '.join(CPUS)}")
-    cpu = CPUS[name]
+        extensions = [feature for feature in _EXTENSIONS if feature in own]
+    else:
+        level, *extensions = EXTENDED_CPUS.get(name, (name,))
+    if level not in CPUS:
+        raise ArgumentError(f"unknown CPU target {name!r}; use one of {', '.join([*CPUS, *EXTENDED_CPUS])}")
+    cpu = CPUS[level]
+    features = (*cpu.features, *extensions)
     description = Description(
         "cpu",
-        cpu.features,
+        features,
         _CPU_BUFFERS,
         cpu.vector_bits,
         cpu.vector_registers,
@@ -103,13 +121,13 @@ def _cpu(name: str | None) -> Toolchain:
         threads,
     )
     return Toolchain(
-        Target("cpu", name, cpu.features),
+        Target("cpu", name, features),
         description,
         (
             "--iree-hal-target-device=local",
             "--iree-hal-local-target-device-backends=llvm-cpu",
             f"--iree-llvmcpu-target-triple={cpu.features[0]}-unknown-unknown-eabi-elf",
-            f"--iree-llvmcpu-target-cpu={'generic' if name == 'aarch64' else name}",
+            f"--iree-llvmcpu-target-cpu={'generic' if level == 'aarch64' else level}",
             "--iree-llvmcpu-loop-vectorization",
             "--iree-llvmcpu-loop-interleaving",
             "--iree-llvmcpu-debug-symbols=false",
@@ -296,8 +314,22 @@ def _vulkan(name: str | None) -> Toolchain:
     )
 
 
-def target_needed(target: Target, binary: bytes) -> Target:
-    """With only those features of a Vulkan device that the shaders in `binary` declare."""
+def _extensions_in(source: str) -> list[str]:
+    """kiln-select-instructions marks each use of one."""
+    return [feature for feature in _EXTENSIONS if f'kiln.feature = "{feature}"' in source]
+
+
+def extension_flags(source: str) -> list[str]:
+    """LLVM gets only the extensions that the kernels ask for, so that other code runs on CPUs without them."""
+    listed = ",".join(f"+{_EXTENSIONS[feature]}" for feature in _extensions_in(source))
+    return [f"--iree-llvmcpu-target-cpu-features={listed}"] if listed else []
+
+
+def target_needed(target: Target, source: str, binary: bytes) -> Target:
+    """With only the extensions of a CPU that `source` uses, or the features that Vulkan's shaders declare."""
+    if target.backend == "cpu":
+        unused = _EXTENSIONS.keys() - _extensions_in(source)
+        return dataclasses.replace(target, features=tuple(x for x in target.features if x not in unused))
     if target.backend != "vulkan":
         return target
     # A shader starts with a header of five words, and then its OpCapability instructions.

@@ -23,6 +23,11 @@ def lowest_nibble(weight: torch.Tensor) -> int | None:
     return next((first for first in (-8, 0) if first <= low and high < first + 16), None)
 
 
+def has_seven_bits(weight: torch.Tensor) -> bool:
+    """AVX2 adds two products of bytes in an int16, which then cannot saturate."""
+    return weight.dtype == torch.int8 and weight.numel() > 0 and max(map(abs, map(int, weight.aminmax()))) <= 64
+
+
 def _unpacked(packed: torch.Tensor) -> torch.Tensor:
     """The order of the nibbles follows the CPU's vector width, so PyTorch's own packing confirms it."""
     rows, depth = packed.size(0), 2 * packed.size(1)
