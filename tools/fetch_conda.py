@@ -9,6 +9,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+_SUBDIRS = {"x86_64": "linux-64", "aarch64": "linux-aarch64"}
 _LIBSTDCXX = {"libstdcxx ==15.2.0": "78668020064fdaa27e9ab65cd2997e2c837b564ab26ce3bf0e58a2ce1a525c6e"}
 # Match spec -> SHA-256. The solver is not run: the static archives need none of
 # the packages' dependencies, and each set lists what its programs load.
@@ -67,31 +68,34 @@ def cached_prefix(name: str) -> Path:
     return cache / "torch-kiln" / f"{name}-{pins}"
 
 
-async def install(packages: dict[str, str], prefix: Path, downloads: Path) -> None:
+async def install(packages: dict[str, str], subdir: str, prefix: Path, downloads: Path) -> None:
     import rattler
 
     gateway = rattler.Gateway(cache_dir=downloads)
-    found = await gateway.query(["conda-forge"], ["linux-64"], list(packages), recursive=False)
-    by_checksum = {record.sha256.hex(): record for records in found for record in records}
+    chosen = []
     for spec, checksum in packages.items():
-        if checksum not in by_checksum:
-            sys.exit(f"conda-forge has no '{spec}' with SHA-256 {checksum}")
+        found = await gateway.query(["conda-forge"], [subdir], [spec], recursive=False)
+        # The checksums are those of x86-64's builds. Arm takes the last build of the same version.
+        builds = [x for records in found for x in records if subdir != "linux-64" or x.sha256.hex() == checksum]
+        if not builds:
+            sys.exit(f"conda-forge lacks the pinned build of '{spec}' for {subdir}")
+        chosen.append(max(builds, key=lambda record: record.build_number))
     # rattler checks each download against its record's checksum.
-    records = [by_checksum[checksum] for checksum in packages.values()]
-    await rattler.install(records, prefix, cache_dir=downloads, show_progress=False)
+    await rattler.install(chosen, prefix, cache_dir=downloads, show_progress=False)
 
 
 def main() -> None:
     (name,) = sys.argv[1:]
-    if (sys.platform, platform.machine()) != ("linux", "x86_64"):
+    subdir = _SUBDIRS.get(platform.machine())
+    if sys.platform != "linux" or subdir is None:
         advice = "Set KILN_MLIR_DIR to an installed MLIR 22." if name == "mlir" else "The tests do without."
-        sys.exit(f"The pinned {name} is for Linux on x86-64. {advice}")
+        sys.exit(f"The pinned {name} is for Linux on x86-64 or aarch64. {advice}")
     prefix = cached_prefix(name)
     if not prefix.exists():
         prefix.parent.mkdir(parents=True, exist_ok=True)
         staging = Path(tempfile.mkdtemp(dir=prefix.parent))
         try:
-            asyncio.run(install(PINNED[name], staging / "prefix", staging / "downloads"))
+            asyncio.run(install(PINNED[name], subdir, staging / "prefix", staging / "downloads"))
             if not prefix.exists():  # Another build may have finished first.
                 (staging / "prefix").rename(prefix)
         finally:

@@ -28,6 +28,7 @@ SECTIONS = {
     "large-models": figures.large_models,
     "half": narrow.half,
     "int8": narrow.int8,
+    "autocast": narrow.autocast,
     "generation": generation.generation,
     "training": training.training,
 }

@@ -78,15 +78,17 @@ def _onnx_runtime(subject: Subject) -> Call:
     return lambda x: session.run(None, {name: x.numpy()})[0]
 
 
-def _openvino(subject: Subject) -> Call:
+def imported_openvino() -> Any:
     # Otherwise importing it reports to its makers.
     sys.modules.setdefault("openvino_telemetry", None)
     import openvino
 
-    options = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": torch.get_num_threads()}
-    compiled = openvino.Core().compile_model(
-        subject.onnx_file, "CPU", {"PERFORMANCE_HINT": "LATENCY", **options}
-    )
+    return openvino
+
+
+def on_openvino(model: Any, **options: str) -> Call:
+    threads = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": torch.get_num_threads()}
+    compiled = imported_openvino().Core().compile_model(model, "CPU", threads | options)
     return lambda x: compiled(x.numpy(), share_outputs=True)[0]
 
 
@@ -103,7 +105,7 @@ ENGINES: dict[str, Callable[[Subject], Call]] = {
     "eager": lambda subject: subject.model,
     "torch.compile": _inductor,
     "ONNX Runtime": _onnx_runtime,
-    "OpenVINO": _openvino,
+    "OpenVINO": lambda subject: on_openvino(subject.onnx_file, INFERENCE_PRECISION_HINT="f32"),
     "torch-mlir": _torch_mlir,
     OURS: lambda x: torch_kiln.compile(x.model, (x.example,), dynamic_shapes=x.dynamic_shapes),
 }

@@ -2,24 +2,24 @@
 
 import copy
 import functools
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+import statistics
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 
 import torch_kiln
+from torch_kiln._runtime.hardware import cpu_features
 
 from ..harness.outcome import quietly
 from ..models.language import prose
-from ..models.quantised import pt2e
 from ..models.workloads import WORKLOADS
-from .engines import ENGINES, OURS, Subject
+from .engines import ENGINES, OURS, Call, Subject, imported_openvino, on_openvino
 from .races import Row, Settings, loaded
 from .timing import median_seconds
 
 _CALIBRATION, _TRIALS = 8, 32
-_INT8_ROWS = [("resnet50", "static"), ("minilm", "static"), ("minilm", "dynamic")]
+_MODELS = ["resnet50", "mobilenet_v2", "vit", "minilm"]
 
 
 def _samples(model: Any, count: int) -> list[torch.Tensor]:
@@ -30,11 +30,12 @@ def _samples(model: Any, count: int) -> list[torch.Tensor]:
 
     photograph = torch.tensor(image.imread(cbook.get_sample_data("grace_hopper.jpg"))).permute(2, 0, 1)
     corners = torch.randint(min(photograph.shape[1:]) - 224, (count, 2)).tolist()
-    return [(photograph[None, :, y : y + 224, x : x + 224] / 255 - 0.45) / 0.225 for y, x in corners]
+    crops = [photograph[None, :, y : y + 224, x : x + 224].contiguous() for y, x in corners]
+    return [(crop / 255 - 0.45) / 0.225 for crop in crops]
 
 
-def _quantised_for_peers(subject: Subject, scheme: str, batches: Sequence[torch.Tensor]) -> Subject:
-    """By ONNX Runtime's quantizer, whose files OpenVINO also runs in int8."""
+def _int8_on_onnx_runtime(subject: Subject, batches: Sequence[torch.Tensor], is_transformer: bool) -> Call:
+    """By its own quantizer: dynamic for transformers, as its manual advises, and otherwise static."""
     import onnx
     from onnxruntime import quantization
 
@@ -46,52 +47,83 @@ def _quantised_for_peers(subject: Subject, scheme: str, batches: Sequence[torch.
             return next(({self.name: x.numpy()} for x in self.remaining), None)
 
     result = copy.copy(subject)
-    result.onnx_file = f"{subject.onnx_file}.{scheme}.onnx"
+    result.onnx_file = f"{subject.onnx_file}.int8.onnx"
     files = (subject.onnx_file, result.onnx_file)
-    # Without VNNI, the peers' sums of two products saturate unless the weights have 7 bits.
-    options = {"per_channel": True, "reduce_range": "vnni" not in Path("/proc/cpuinfo").read_text()}
-    if not subject.example.is_floating_point():
-        options["op_types_to_quantize"] = ["MatMul"]
+    # Without VNNI, its sums of two products saturate unless the weights have 7 bits.
+    options = {"per_channel": True, "reduce_range": not cpu_features() & {"avx_vnni", "avx512_vnni"}}
     with quietly():
-        if scheme == "dynamic":
-            quantization.quantize_dynamic(*files, **options)
+        if is_transformer:
+            quantization.quantize_dynamic(*files, op_types_to_quantize=["MatMul"], **options)
         else:
             unsigned = quantization.QuantType.QUInt8
             quantization.quantize_static(*files, Batches(), activation_type=unsigned, **options)
-    return result
+    return ENGINES["ONNX Runtime"](result)
 
 
-def _distance(actual: torch.Tensor, expected: torch.Tensor) -> str:
-    return f"{(actual.float() - expected).norm() / expected.norm():.1%}"
+def _int8_on_openvino(subject: Subject, batches: Sequence[torch.Tensor], is_transformer: bool) -> Call:
+    """By NNCF, its own quantizer."""
+    model = imported_openvino().Core().read_model(subject.onnx_file)
+    import nncf
+
+    with quietly():
+        narrow = nncf.quantize(
+            model,
+            nncf.Dataset([x.numpy() for x in batches]),
+            model_type=nncf.ModelType.TRANSFORMER if is_transformer else None,
+            subset_size=len(batches),
+        )
+    return on_openvino(narrow)
+
+
+def _compared(name: str, model: Any, calls: Mapping[str, Call], trials: Sequence[torch.Tensor], turns: int) -> Row:
+    seconds = median_seconds({key: functools.partial(call, trials[0]) for key, call in calls.items()}, turns)
+    expected = torch.cat([model(x) for x in trials])
+    row: Row = {"Model": name, **{engine: time * 1e3 for engine, time in seconds.items()}}
+    if peers := [time for engine, time in seconds.items() if engine != OURS]:
+        row["Lead"] = min(peers) / seconds[OURS]
+    for engine, call in calls.items():
+        actual = torch.cat([torch.as_tensor(call(x)).clone() for x in trials])
+        row[f"Error, {engine}"] = f"{(actual.float() - expected).norm() / expected.norm():.2%}"
+    return row
+
+
+def _with_mean(rows: Iterator[Row]) -> Iterator[Row]:
+    leads = []
+    for row in rows:
+        leads += [row["Lead"]] if "Lead" in row else []
+        yield row
+    if leads:
+        yield {"Model": "Geometric mean", "Lead": statistics.geometric_mean(leads)}
 
 
 def int8(settings: Settings) -> Iterator[Row]:
-    for name, scheme in _INT8_ROWS:
-        if name not in settings.models:
-            continue
+    def row(name: str) -> Row:
         model = loaded(name)
         samples = _samples(model, _CALIBRATION + _TRIALS)
         batches, trials = samples[:_CALIBRATION], samples[_CALIBRATION:]
         subject = Subject(model, batches[0])
-        ours = pt2e(model, "x86" if scheme == "static" else "x86_dynamic", batches)
-        calls = {f"{OURS}, float32": ENGINES[OURS](subject), OURS: torch_kiln.compile(ours, (batches[0],))}
-        if peers := [peer for peer in settings.peers if peer in ("ONNX Runtime", "OpenVINO")]:
-            theirs = _quantised_for_peers(subject, scheme, batches)
-            calls |= {peer: ENGINES[peer](theirs) for peer in peers}
-        racing = {engine: functools.partial(call, trials[0]) for engine, call in calls.items()}
-        seconds = median_seconds(racing, settings.turns)
-        expected = torch.cat([model(x) for x in trials])
-        for engine, call in {**calls, "eager": ours}.items():
-            actual = torch.cat([torch.as_tensor(call(x)).clone() for x in trials])
-            same = int((actual.argmax(-1) == expected.argmax(-1)).sum())
-            yield {
-                "Model": f"{name}, {scheme}",
-                "Engine": engine,
-                "ms": seconds[engine] * 1e3 if engine in seconds else "",
-                "Speed": seconds[f"{OURS}, float32"] / seconds[engine] if engine in seconds else "",
-                "Error": _distance(actual, expected),
-                "Same top-1": f"{same} of {_TRIALS}" if expected.dim() == 2 else "",
-            }
+        is_transformer = any(isinstance(layer, torch.nn.LayerNorm) for layer in model.modules())
+        peers = {"ONNX Runtime": _int8_on_onnx_runtime, "OpenVINO": _int8_on_openvino}
+        calls = {x: peers[x](subject, batches, is_transformer) for x in settings.peers if x in peers}
+        calls[OURS] = torch_kiln.compile(torch_kiln.quantize(model, batches), (batches[0],))
+        return _compared(name, model, calls, trials, settings.turns)
+
+    return _with_mean(map(row, settings.among(_MODELS)))
+
+
+def autocast(settings: Settings) -> Iterator[Row]:
+    """Beside OpenVINO's default, which is bfloat16 on a CPU that has instructions for it."""
+
+    def row(name: str) -> Row:
+        model = loaded(name)
+        trials = _samples(model, _TRIALS)
+        subject = Subject(model, trials[0])
+        calls = {"OpenVINO": on_openvino(subject.onnx_file)} if "OpenVINO" in settings.peers else {}
+        in_bfloat16 = torch.autocast("cpu", torch.bfloat16)
+        calls[OURS] = in_bfloat16(in_bfloat16(torch_kiln.compile)(model, (trials[0],)))
+        return _compared(name, model, calls, trials, settings.turns)
+
+    return _with_mean(map(row, settings.among(_MODELS)))
 
 
 def half(settings: Settings) -> Iterator[Row]:

@@ -159,7 +159,7 @@ def WidenBytes : CodegenPass<"kiln-widen-bytes", "func::FuncOp"> {
 }
 
 def SimplifyRounding : CodegenPass<"kiln-simplify-rounding", "func::FuncOp"> {
-  let summary = "Quantise a float, and apply any ReLU before that, with one clamp and one addition";
+  let summary = "Round to int8 or to a 16-bit float, after any ReLU, in fewer instructions";
 }
 
 def MultiplyLevels : CodegenPass<"kiln-multiply-levels", "func::FuncOp"> {

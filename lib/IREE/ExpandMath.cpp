@@ -8,6 +8,26 @@ namespace kiln {
 #define GEN_PASS_DEF_EXPANDMATH
 #include "kiln/Passes.h.inc"
 
+/// Whether a float32 is arithmetic on bfloat16 alone. On a CPU, any NaN then has the bits of one.
+static bool comesFromBFloat16(Value number, int steps = 8) {
+  auto follow = [&](Value x) { return comesFromBFloat16(x, steps - 1); };
+  if (number.getType().isBF16() || number.getType().isInteger(1))
+    return true;
+  if (auto argument = dyn_cast<BlockArgument>(number)) {
+    auto op = dyn_cast<linalg::GenericOp>(argument.getOwner()->getParentOp());
+    if (!op || argument.getArgNumber() >= op.getNumDpsInputs())
+      return op && op.getNumResults() == 1 && constantStart(op) == Builder(op).getZeroAttr(argument.getType());
+    auto producer = beforeViews(op.getOperand(argument.getArgNumber())).getDefiningOp<linalg::GenericOp>();
+    return producer && producer.getNumResults() == 1 && follow(producer.getBody()->back().getOperand(0));
+  }
+  Operation *op = number.getDefiningOp();
+  APFloat constant(0.0F);
+  return matchPattern(number, m_ConstantFloat(&constant))
+             ? !constant.isNaN()
+             : steps > 0 && isa<arith::ExtFOp, arith::AddFOp, arith::SubFOp, arith::MulFOp, arith::SelectOp>(op) &&
+                   llvm::all_of(op->getOperands(), follow);
+}
+
 // IREE computes bfloat16 in float32, and drops the rounding between two ops. It keeps bit
 // operations.
 static Scalar castThroughFloat32(ImplicitLocOpBuilder &b, Operation *op, Scalar x) {
@@ -211,6 +231,18 @@ struct ExpandMath : impl::ExpandMathBase<ExpandMath> {
   void runOnOperation() override {
     Target target = Target::of(getOperation());
     bool hasFloat64 = target.isCpu() || (target.has("float64") && target.has("int64"));
+
+    // Before the widenings become bit operations.
+    SmallVector<arith::TruncFOp> plain;
+    getOperation().walk([&](arith::TruncFOp op) {
+      if (target.isCpu() && op.getType().isBF16() && op.getIn().getType().isF32() && comesFromBFloat16(op.getIn()))
+        plain.push_back(op);
+    });
+    for (arith::TruncFOp op : plain) {
+      ImplicitLocOpBuilder b(op.getLoc(), op);
+      op.replaceAllUsesWith(Value(roundToBFloat16(b, {b, op.getIn(), b.getF32Type()}, /*checksNaN=*/false)));
+      op.erase();
+    }
 
     // Derived functions use the base ones, which the second sweep expands. The third is for
     // float32's exp and log, which any of them may use.

@@ -126,6 +126,7 @@ static void addTosaToLinalg(OpPassManager &pm) {
 static void addSimplification(OpPassManager &pm) {
   pm.addNestedPass<func::FuncOp>(createFuseElementwise());
   pm.addNestedPass<func::FuncOp>(createDequantiseInKernels());
+  pm.addNestedPass<func::FuncOp>(createSimplifyRounding());
   pm.addNestedPass<func::FuncOp>(createExpandMath());
   addCleanup(pm);
 }
@@ -149,7 +150,6 @@ static void buildCpuPipeline(OpPassManager &pm, const CodegenOptions &options) {
   pm.addNestedPass<func::FuncOp>(createNarrowContractions());
   addCleanup(pm);
   addSimplification(pm);
-  pm.addNestedPass<func::FuncOp>(createSimplifyRounding());
   pm.addNestedPass<func::FuncOp>(createMultiplyLevels());
   addCleanup(pm);
   if (!options.fromTosa)

@@ -42,12 +42,11 @@ Scalar float32Exp(ImplicitLocOpBuilder &b, Scalar x) {
   return fusedPolynomial(rest, kSeries) * factor(half) * factor(both - half);
 }
 
-Scalar roundToBFloat16(ImplicitLocOpBuilder &b, Scalar x) {
+Scalar roundToBFloat16(ImplicitLocOpBuilder &b, Scalar x, bool checksNaN) {
   Scalar bits = x.bitcast(b.getIntegerType(32, false));
   auto upperHalf = [](Scalar word) { return word.apply<arith::ShRUIOp>(word.like(16)); };
   Scalar rounded = upperHalf(bits + 0x7fff + (upperHalf(bits) & bits.like(1)));
-  return x.isNaN()
-      .select(bits.like(0x7fc0), rounded)
+  return (checksNaN ? x.isNaN().select(bits.like(0x7fc0), rounded) : rounded)
       .to(b.getIntegerType(16, false))
       .bitcast(b.getBF16Type());
 }

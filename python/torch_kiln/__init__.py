@@ -18,6 +18,7 @@ from .errors import (
 if TYPE_CHECKING:
     from ._compiler.compile import compile
     from ._compiler.lower import lower
+    from ._compiler.quantisation import quantize
     from ._compiler.tosa import TosaTarget, save_tosa
     from ._compiler.training.step import compile_step
     from ._compiler.verify import verify
@@ -42,6 +43,7 @@ __all__ = [
     "compile_step",
     "load",
     "lower",
+    "quantize",
     "register_decomposition",
     "register_with_accelerate",
     "save_tosa",
@@ -55,6 +57,7 @@ _HOMES = {
     "compile_step": "._compiler.training.step",
     "load": "._runtime.loaded",
     "lower": "._compiler.lower",
+    "quantize": "._compiler.quantisation",
     "register_decomposition": "._frontend.capture.first_trace",
     "Executable": "._runtime.executable",
     "TosaTarget": "._compiler.tosa",

@@ -20,7 +20,8 @@ Scalar fusedPolynomial(Scalar x, ArrayRef<double> coefficients);
 /// Unlike IREE's, it gives subnormal results.
 Scalar float32Exp(ImplicitLocOpBuilder &b, Scalar x);
 /// These two work by bit operations.
-Scalar roundToBFloat16(ImplicitLocOpBuilder &b, Scalar x);
+/// Without the check, a NaN must have no bits in its lower half.
+Scalar roundToBFloat16(ImplicitLocOpBuilder &b, Scalar x, bool checksNaN = true);
 Scalar widenBFloat16(ImplicitLocOpBuilder &b, Scalar x);
 Scalar magnitude(Scalar x);
 Scalar withSignOf(Scalar value, Scalar sign);

@@ -15,7 +15,9 @@ public:
   ManyQueries(iree::KernelBody &b, const FlashAttention &a)
       : FlashCode(b, a), block(kQueryVectors * lanes), height(b.target.getVectorRegisters() / 4),
         stride(std::max(vectorsFor(std::max(a.depth, a.width)) * lanes,
-                        llvm::divideCeilSigned(a.width, height) * height)) {
+                        llvm::divideCeilSigned(a.width, height) * height)),
+        instruction(a.key.buffer.type.getElementType().isBF16() && kHalfDot.runsOn(b.target, lanes) ? kHalfDot : kFma),
+        kr(instruction.kr) {
     int64_t used = 0;
     auto take = [&](int64_t floats) { return std::exchange(used, used + floats); };
     queries = take(stride * block);
@@ -31,9 +33,10 @@ public:
   void emit() {
     Shape item = b.unflatten(b.item, b.import({a.batches, a.heads, ceilDiv(a.queries, block)}));
     start = {item[0], item[1], item[2] * block};
-    for (int64_t vector : llvm::seq(vectorsFor(a.depth)))
+    for (int64_t vector : llvm::seq(wordVectors()))
       storeTransposed(queries + vector * lanes * block, [&](const Row &row) {
-        return arith::MulFOp::create(b, read(a.query, row, vector, a.depth), number(a.scale));
+        Value words = readWords(a.query, row, vector);
+        return kr == 1 ? scaled(words) : words;
       });
     repeat(0, stride * kQueryVectors,
            [&](const Size &i) { store(number(0), memory, sums + i * lanes); });
@@ -73,13 +76,45 @@ private:
     });
   }
 
-  /// Copies a block of keys or values, so that they are float32 and close together.
-  void stage(const View &view, int64_t features, const Size &first, const Size &count) {
-    repeat(0, count, [&](const Size &key) {
-      Row row{start.batch, start.head / a.group, first + key};
-      for (int64_t vector : llvm::seq(vectorsFor(features)))
-        store(read(view, row, vector, features), memory, staged + key * stride + vector * lanes);
+  Value scaled(Value scores) { return arith::MulFOp::create(b, scores, number(a.scale)); }
+
+  // A word is a float32, or the bits of two bfloat16 that are steps of one sum.
+
+  /// Rounds half up, which is exact for numbers that were bfloat16.
+  Value paired(Value first, Value second) {
+    auto constant = [&](int32_t bits) { return splat(b.getI32IntegerAttr(bits)); };
+    auto rounded = [&](Value x) -> Value {
+      return arith::AddIOp::create(b, arith::BitcastOp::create(b, vectorOf(b.getI32Type()), x), constant(0x8000));
+    };
+    Value low = arith::ShRUIOp::create(b, rounded(first), constant(16));
+    Value high = arith::AndIOp::create(b, rounded(second), constant(-0x10000));
+    return arith::BitcastOp::create(b, first.getType(), arith::OrIOp::create(b, low, high));
+  }
+
+  /// Word number `word` of `count` steps.
+  Value wordOf(const Size &word, const Size &count, function_ref<Value(const Size &)> step) {
+    if (kr == 1)
+      return step(word);
+    Value first = step(2 * word), second = step(min(2 * word + 1, count - 1));
+    return paired(first, b.createOrFold<arith::SelectOp>(isAtMost(2 * word + 2, count), second, number(0)));
+  }
+
+  int64_t wordVectors() const { return llvm::divideCeilSigned(vectorsFor(a.depth), kr); }
+  /// Of a query or a key.
+  Value readWords(const View &view, const Row &row, int64_t vector) {
+    return wordOf(vector, vectorsFor(a.depth), [&](const Size &part) { return read(view, row, part.staticValue(), a.depth); });
+  }
+
+  /// Copies rows of keys or values, so that they are words and close together.
+  void stage(const Size &rows, int64_t vectors, function_ref<Value(const Size &, int64_t)> words) {
+    repeat(0, rows, [&](const Size &row) {
+      for (int64_t vector : llvm::seq(vectors))
+        store(words(row, vector), memory, staged + row * stride + vector * lanes);
     });
+  }
+
+  Value unpacked(Value words) {
+    return b.createOrFold<vector::BitCastOp>(VectorType::get(kr * lanes, typeOf(instruction.lhs, b.getContext())), words);
   }
 
   /// A tile of `height` rows. Its step k adds row k of `part`, times a staged number for each row.
@@ -92,7 +127,7 @@ private:
                       Value factor = load(memory, staged + position(row, k), 0);
                       for (auto [i, vector] : llvm::enumerate(vectors)) {
                         Value &sum = tile[row * kQueryVectors + i];
-                        sum = vector::FMAOp::create(b, factor, vector, sum);
+                        sum = instruction.emit(b, b.target, sum, unpacked(factor), unpacked(vector));
                       }
                     }
                     return tile;
@@ -149,18 +184,31 @@ private:
     auto rowOf = [](const Values &tile, int64_t row) {
       return Values(ArrayRef(tile).slice(row * kQueryVectors, kQueryVectors));
     };
-    stage(a.key, a.depth, first, count);
+    auto keyAt = [&](const Size &key) { return Row{start.batch, start.head / a.group, first + key}; };
+    stage(count, wordVectors(), [&](const Size &key, int64_t vector) { return readWords(a.key, keyAt(key), vector); });
     repeat(0, ceilDiv(count, height), [&](const Size &number) {
-      Values tile = multiply(queries, a.depth, [&](int64_t row, const Size &feature) {
+      Values tile = multiply(queries, std::min(a.depth, wordVectors() * lanes), [&](int64_t row, const Size &feature) {
         return (number * height + row) * stride + feature;
       });
+      // Scaled queries would no longer be bfloat16.
+      for (Value &score : tile)
+        score = kr == 1 ? score : scaled(score);
       for (int64_t row : llvm::seq(height))
         put(scores, number * height + row, rowOf(tile, row));
     });
     Values factors = softmax(first, count);
-    stage(a.value, a.width, first, count);
+    Size words = ceilDiv(count, kr);
+    if (kr > 1)
+      repeat(0, words, [&](const Size &word) {
+        put(scores, word, llvm::map_to_vector(llvm::seq(kQueryVectors), [&](int64_t i) {
+              return wordOf(word, count, [&](const Size &key) { return get(scores, key)[i]; });
+            }));
+      });
+    stage(words, vectorsFor(a.width), [&](const Size &word, int64_t vector) {
+      return wordOf(word, count, [&](const Size &key) { return read(a.value, keyAt(key), vector, a.width); });
+    });
     repeat(0, ceilDiv(a.width, height), [&](const Size &number) {
-      Values tile = multiply(scores, count, [&](int64_t row, const Size &key) {
+      Values tile = multiply(scores, words, [&](int64_t row, const Size &key) {
         return key * stride + number * height + row;
       });
       for (int64_t row : llvm::seq(height)) {
@@ -194,6 +242,8 @@ private:
 
   /// The queries of a block, the rows of a tile, and the floats of a staged key or value.
   const int64_t block, height, stride;
+  const Instruction &instruction;
+  const int64_t kr;
   Value memory;
   /// Where these start in that memory.
   int64_t queries, sums, scores, added, peaks, totals, staged;

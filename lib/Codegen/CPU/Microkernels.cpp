@@ -99,11 +99,9 @@ static std::optional<Packing> packingFor(const Microkernel &kernel, const Contra
   int64_t last = group.reductionLoops.back(), k = group.extents[last].staticValue();
   auto isSameInWord = [&](int64_t scale) { return group.inputs[scale].strides[last].is(0); };
   bool loadsWordOfLhs = lhs.strides[last].is(1) && lhs.strides[group.vectorLoop].is(0);
-  // An overlap multiplies by 0, which would make a NaN of an infinity.
-  bool mayOverlap = !isNibbles && group.initial.getType().isInteger();
   if (k < packing.steps || !llvm::all_of(group.scales, isSameInWord) ||
       (instruction->kr > 1 && !loadsWordOfLhs) ||
-      (!mayOverlap && k % packing.steps != 0))
+      ((isNibbles || group.products) && k % packing.steps != 0))
     return std::nullopt;
   packing.overlap = (packing.steps - k % packing.steps) % packing.steps;
   if (isNibbles)

@@ -73,6 +73,11 @@ Values TileCode::addScaled(Position position, Values totals, const Values &sums)
   return totals;
 }
 
+static Value masked(ImplicitLocOpBuilder &b, Value vector, Value bits) {
+  Value words = vector::BitCastOp::create(b, cast<VectorType>(bits.getType()), vector);
+  return vector::BitCastOp::create(b, cast<VectorType>(vector.getType()), b.createOrFold<arith::AndIOp>(words, bits));
+}
+
 Values TileCode::regrouped(Values sums) {
   if (s.packing.rows() == 1)
     return sums;
@@ -83,9 +88,14 @@ Values TileCode::regrouped(Values sums) {
   return sums;
 }
 
-Values TileCode::addTerms(Position position, Values totals, int64_t height) {
+Values TileCode::addTerms(Position position, Values totals, int64_t height, const Size &early) {
   const Instruction *instruction = s.packing.kernel->instruction;
   int64_t count = height * s.vectors;
+  // The weight of a repeated step is 0, which would make a NaN of an infinity. So both are.
+  Value kept;
+  if (!early.is(0) && instruction->sum == Element::F32)
+    kept = b.createOrFold<arith::SelectOp>(isAtMost(early, 0), splat(b.getI32IntegerAttr(-1)),
+                                           splat(b.getI32IntegerAttr(-0x10000)));
   for (int64_t term : llvm::seq(s.packing.terms())) {
     // An input that does not vary along the rows, or along the lanes, is loaded once for them.
     DenseMap<std::tuple<int64_t, int64_t, int64_t>, Value> loaded;
@@ -94,7 +104,10 @@ Values TileCode::addTerms(Position position, Values totals, int64_t height) {
       auto inRow = [&](int64_t input, int64_t row) {
         int64_t vector = inputs[input].strides[group.vectorLoop].is(0) ? 0 : i % s.vectors;
         Value &value = loaded[{input, row, vector}];
-        return value ? value : value = readTerm(input, position(input, row), vector, term);
+        if (value)
+          return value;
+        value = readTerm(input, position(input, row), vector, term);
+        return value = kept && input == group.lhs() ? masked(b, value, kept) : value;
       };
       int64_t row = i / s.vectors;
       auto operand = [&](int64_t input) { return inRow(input, group.isRhsOrScale(input) ? 0 : row); };

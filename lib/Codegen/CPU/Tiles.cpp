@@ -221,11 +221,11 @@ Values TileCode::reduce(const Tile &tile, const Size &block, const Values &initi
                 (loops.size() == 1 || !group.scales.empty());
   int64_t together = isLong ? kStepsAtOnce : 1;
   auto step = [&](const Shape &at, const Values &totals) {
+    Size early = at.empty() ? 0 : overlap(at.back());
     auto position = [&](int64_t input, int64_t row) {
-      Size early = group.isRhsOrScale(input) || at.empty() ? 0 : overlap(at.back());
-      return starts[input][row] + distance(inputs[input], loops, at) - early;
+      return starts[input][row] + distance(inputs[input], loops, at) - (group.isRhsOrScale(input) ? 0 : early);
     };
-    return addTerms(position, totals, height);
+    return addTerms(position, totals, height, early);
   };
   auto steps = [&](Shape at, Values next) {
     if (s.prefetches)

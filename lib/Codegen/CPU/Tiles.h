@@ -106,7 +106,8 @@ private:
   /// a row to an odd number.
   Values regrouped(Values sums);
   /// `totals` may be several sets, of which the first takes the next term and then goes last.
-  Values addTerms(Position position, Values totals, int64_t height);
+  /// The word starts `early` steps before its own.
+  Values addTerms(Position position, Values totals, int64_t height, const Size &early);
   /// Adds the integer sums of one group of K, times their scales.
   Values addScaled(Position position, Values totals, const Values &sums);
   Values reduce(const Tile &tile, const Size &block, const Values &initial);

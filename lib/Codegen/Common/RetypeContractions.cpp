@@ -94,27 +94,26 @@ static void widenWithin(linalg::LinalgOp op, unsigned index, linalg::GenericOp w
   argument.setType(getElementTypeOrSelf(widening.getOperand(0)));
 }
 
-/// Whether a CPU's kernel is quicker on factors of bfloat16. Its instruction takes neighbouring
-/// pairs along K. A depthwise convolution has none, but reads half as much.
-static bool gainsFromHalves(linalg::LinalgOp op, ArrayRef<linalg::GenericOp> widenings) {
+/// Whether a CPU has an instruction for the factors. That takes neighbouring pairs along K.
+static bool multipliesHalves(linalg::LinalgOp op, ArrayRef<linalg::GenericOp> widenings) {
+  auto readsWeight = [&](int64_t index) {
+    return isWeight(beforeViews(widenings[index]->getOperand(0)));
+  };
   if (!multipliesAsStored(Target::of(op), Element::BF16, Element::BF16) ||
-      !getElementTypeOrSelf(widenings[0]->getOperand(0)).isBF16())
+      !getElementTypeOrSelf(widenings[0]->getOperand(0)).isBF16() || readsWeight(0))
     return false;
-  auto readsWeight = [&](int64_t index) { return isWeight(beforeViews(widenings[index]->getOperand(0))); };
   AffineMap map = op.getIndexingMapsArray()[0];
-  OpBuilder b(op);
-  SmallVector<unsigned> loops;
-  op.getReductionDims(loops);
-  return llvm::all_of(loops, [&](unsigned loop) {
-    int64_t extent = op.getStaticLoopRanges()[loop];
-    std::optional<unsigned> dim = map.getResultPosition(b.getAffineDimExpr(loop));
-    // An image gets its channels last. Any other tensor must have K last already.
-    bool isAlongK = !map.isProjectedPermutation(/*allowZeroInResults=*/true)
-                        ? readsWeight(1)
-                        : dim == map.getNumResults() - 1 && !readsWeight(0) &&
-                              (readsWeight(1) || !isCopy(beforeReshapes(op->getOperand(0)).getDefiningOp()));
-    return !dim || extent == 1 || (ShapedType::isStatic(extent) && extent % 2 == 0 && isAlongK);
-  });
+  SmallVector<int64_t> extents = op.getStaticLoopRanges();
+  auto isK = [&](AffineExpr index) {
+    auto loop = dyn_cast<AffineDimExpr>(index);
+    return loop && extents[loop.getPosition()] > 1 &&
+           linalg::isReductionIterator(op.getIteratorTypesArray()[loop.getPosition()]);
+  };
+  // An image gets its channels last. A depthwise convolution only gains from reading less.
+  if (!map.isProjectedPermutation(/*allowZeroInResults=*/true))
+    return readsWeight(1);
+  return llvm::any_of(map.getResults(), isK) && (readsWeight(1) || (isK(map.getResults().back()) &&
+         !isCopy(beforeReshapes(op->getOperand(0)).getDefiningOp())));
 }
 
 static void narrowContraction(linalg::LinalgOp op) {
@@ -123,7 +122,7 @@ static void narrowContraction(linalg::LinalgOp op) {
   std::array widenings{wideningOf(op->getOperand(0)), wideningOf(op->getOperand(1))};
   auto narrowType = [](linalg::GenericOp x) { return getElementTypeOrSelf(x.getOperand(0)); };
   if (widenings[0] && widenings[1] && narrowType(widenings[0]) == narrowType(widenings[1]) &&
-      (!Target::of(op).isCpu() || gainsFromHalves(op, widenings)))
+      (!Target::of(op).isCpu() || multipliesHalves(op, widenings)))
     for (unsigned index : {1, 0})
       widenWithin(op, index, widenings[index]);
 }

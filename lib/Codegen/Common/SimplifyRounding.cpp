@@ -1,5 +1,6 @@
-// Quantising is clamp(round(x * scale) + zero), converted to an integer. After a short sum of bytes,
-// that takes as long as the sum. This gives the same levels in half the instructions.
+// After a short sum of bytes or 16-bit floats, rounding the result takes as long as the sum. These
+// rewrites give the same numbers in fewer instructions.
+#include "kiln/Dialect/Kiln/Kiln.h"
 #include "kiln/Passes.h"
 #include "kiln/Support/Scalar.h"
 
@@ -39,7 +40,8 @@ static std::optional<float> peelFloor(Value &value) {
   return number;
 }
 
-static void simplifyRounding(arith::TruncIOp op) {
+/// Quantising is clamp(round(x * scale) + zero), converted to an integer.
+static void simplifyQuantising(arith::TruncIOp op) {
   auto conversion = op.getIn().getDefiningOp<arith::FPToSIOp>();
   if (!conversion || !conversion.getIn().getType().isF32() || !op.getType().isInteger(8) ||
       !conversion.getType().isInteger(32))
@@ -74,10 +76,39 @@ static void simplifyRounding(arith::TruncIOp op) {
   op.setOperand(level.bitcast(b.getIntegerType(32, /*isSigned=*/true)));
 }
 
+/// Rounding keeps the order of numbers. So before a clamp whose result is rounded, it is not needed.
+static void roundOnlyAfterClamp(arith::TruncFOp op) {
+  auto isExact = [&](std::optional<float> bound) {
+    bool losesBits = false;
+    APFloat(bound.value_or(0)).convert(cast<FloatType>(op.getType()).getFloatSemantics(),
+                             APFloat::rmNearestTiesToEven, &losesBits);
+    return !losesBits;
+  };
+  Value x = op.getIn();
+  if (!x.getType().isF32())
+    return;
+  std::optional<float> ceiling = peel<arith::MinimumFOp>(x), floor = peelFloor(x);
+  auto widening = x.getDefiningOp<arith::ExtFOp>();
+  auto first = widening ? widening.getIn().getDefiningOp<arith::TruncFOp>() : nullptr;
+  if (!first || first.getType() != op.getType() || !first.getIn().getType().isF32() ||
+      !isExact(ceiling) || !isExact(floor))
+    return;
+  ImplicitLocOpBuilder b(op.getLoc(), op);
+  Scalar value(b, first.getIn(), b.getF32Type());
+  value = floor ? (value < *floor).select(value.like(*floor), value) : value;
+  op.setOperand(ceiling ? (value > *ceiling).select(value.like(*ceiling), value) : value);
+}
+
 namespace {
 
 struct SimplifyRounding : impl::SimplifyRoundingBase<SimplifyRounding> {
-  void runOnOperation() override { getOperation().walk(simplifyRounding); }
+  void runOnOperation() override {
+    // A GPU's driver may regroup the additions, and rounds in one instruction anyway.
+    if (!Target::of(getOperation()).isCpu())
+      return;
+    getOperation().walk(simplifyQuantising);
+    getOperation().walk(roundOnlyAfterClamp);
+  }
 };
 
 } // namespace

@@ -57,6 +57,11 @@ def _takes_a_model(command: Callable[..., None]) -> Callable[..., None]:
             help="Make a size dynamic. INPUT is a position or name; sizes with one LABEL are equal.",
         ),
         click.option(
+            "--quantize",
+            metavar="FILE",
+            help="Quantise to int8, calibrated on a .npy or .npz file with typical inputs along its first axis.",
+        ),
+        click.option(
             "--keep-ir", type=click.Path(file_okay=False), help="A folder for the IR of every stage."
         ),
     ]

@@ -99,6 +99,8 @@ def _lacks_weights(source: str) -> bool:
 
 class MlirSource(Source):
     def __init__(self, path: str, inputs: Inputs, options: Options) -> None:
+        if options.quantize:
+            raise click.UsageError("--quantize takes a .pt2 file or a Python object, which can run in eager")
         if options.dynamic:
             raise click.UsageError("--dynamic does not apply: in an MLIR file, write ? for a dynamic size")
         self._path, self._inputs, self._options = path, inputs, options

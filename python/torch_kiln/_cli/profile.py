@@ -42,7 +42,8 @@ def _tool(name: str, *arguments: str) -> str:
     return done.stdout
 
 
-def _input_flags(call: Call, folder: Path) -> Iterator[str]:
+def input_flags(call: Call, folder: Path, workspace_bytes: int) -> Iterator[str]:
+    """For IREE's tools."""
     code, inputs, outputs = call
     convention = code.convention
 
@@ -59,7 +60,7 @@ def _input_flags(call: Call, folder: Path) -> Iterator[str]:
             yield f"--input=&{max((output.parts if isinstance(output, Resident) else output).nbytes, 4)}xi8"
     yield from ["--input=&i32"] * bool(convention.checks)
     if code.takes_workspace:
-        yield f"--input=&{code.workspace_bytes()}xi8"
+        yield f"--input=&{workspace_bytes}xi8"
 
 
 def _events(call: Call, runs: int) -> list[dict[str, Any]]:
@@ -74,7 +75,7 @@ def _events(call: Call, runs: int) -> list[dict[str, Any]]:
             "iree-benchmark-module",
             *[device_flag(code), f"--module={module}", "--function=forward", *cpu_flags(thread_count())],
             *[f"--parameters={PARAMETER_SCOPE}={weights}"] * bool(code.parameters),
-            *_input_flags(call, Path(name)),
+            *input_flags(call, Path(name), code.workspace_bytes()),
             f"--benchmark_min_time={runs}x",
             f"--device_profiling_mode=executable-metadata,{events}",
             f"--device_profiling_output={profile}",

@@ -24,6 +24,7 @@ class Options:
     tosa_version: str | None
     dynamic: Sequence[str]
     keep_ir: str | None
+    quantize: str | None
 
 
 class Source(abc.ABC):

@@ -27,6 +27,7 @@ from .._frontend.capture.origins import innermost_in
 from .._runtime import arrays
 from .._runtime.executable import Executable
 from ..errors import CaptureError, FileError
+from .calibration import quantized_on_file
 from .inputs import Inputs
 from .sources import Options, Source
 
@@ -96,6 +97,8 @@ class TorchSource(Source):
         bound = examples.bound(examples.leaves)
         self._args, self._kwargs = bound.args, bound.kwargs
         self._names = list(bound.arguments)
+        if options.quantize:
+            self._model = quantized_on_file(self._model, bound, options)
 
     def _dynamic_shapes(self) -> Any:
         values = [*self._args, *self._kwargs.values()]
