@@ -76,7 +76,9 @@ async def install(packages: dict[str, str], subdir: str, prefix: Path, downloads
     for spec, checksum in packages.items():
         found = await gateway.query(["conda-forge"], [subdir], [spec], recursive=False)
         # The checksums are those of x86-64's builds. Arm takes the last build of the same version.
-        builds = [x for records in found for x in records if subdir != "linux-64" or x.sha256.hex() == checksum]
+        builds = [
+            x for records in found for x in records if subdir != "linux-64" or x.sha256.hex() == checksum
+        ]
         if not builds:
             sys.exit(f"conda-forge lacks the pinned build of '{spec}' for {subdir}")
         chosen.append(max(builds, key=lambda record: record.build_number))

@@ -75,7 +75,9 @@ def _int8_on_openvino(subject: Subject, batches: Sequence[torch.Tensor], is_tran
     return on_openvino(narrow)
 
 
-def _compared(name: str, model: Any, calls: Mapping[str, Call], trials: Sequence[torch.Tensor], turns: int) -> Row:
+def _compared(
+    name: str, model: Any, calls: Mapping[str, Call], trials: Sequence[torch.Tensor], turns: int
+) -> Row:
     seconds = median_seconds({key: functools.partial(call, trials[0]) for key, call in calls.items()}, turns)
     expected = torch.cat([model(x) for x in trials])
     row: Row = {"Model": name, **{engine: time * 1e3 for engine, time in seconds.items()}}

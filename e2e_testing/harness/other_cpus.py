@@ -30,7 +30,11 @@ _RUNNER = Path(sys.prefix, "aarch64/iree/_runtime_libs/iree-run-module")
 _LIBRARIES = Path("/usr/aarch64-linux-gnu")
 HAS_QEMU = bool(shutil.which("qemu-aarch64")) and _RUNNER.exists() and _LIBRARIES.exists()
 # The first two lack what later targets add, and so stop at an instruction that should not be there.
-QEMU_CPUS = {"aarch64": "cortex-a53", "neoverse-n1": "neoverse-n1", "neoverse-v1": "max,sve=off,sme=off,pauth=off"}
+QEMU_CPUS = {
+    "aarch64": "cortex-a53",
+    "neoverse-n1": "neoverse-n1",
+    "neoverse-v1": "max,sve=off,sme=off,pauth=off",
+}
 _WORKSPACE_BYTES = 64 << 20
 
 
@@ -81,7 +85,7 @@ def arm_under_qemu() -> Iterator[list[Code]]:
 
 @contextlib.contextmanager
 def emulated_instructions() -> Iterator[None]:
-    """Meanwhile, kernels are tiled and packed for their target, and then built for the plainest CPU of ours."""
+    """Meanwhile, kernels are tiled and packed for their target, and built for the plainest CPU."""
     plainest = [name for name, cpu in CPUS.items() if cpu_features() >= set(cpu.features)][-1]
     host, code_for = toolchain_for("cpu", plainest), build._code
 

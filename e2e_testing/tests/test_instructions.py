@@ -48,7 +48,9 @@ class Bytes(nn.Module):
 
     def forward(self, rows, image):
         weights = [ops.dequantize_per_tensor(x, 1.0, 0, -128, 127, torch.int8) for x in self.weights]
-        return layers(rows, image, weights, lambda x: ops.dequantize_per_tensor(x, 1.0, 3, 0, 255, torch.uint8))
+        return layers(
+            rows, image, weights, lambda x: ops.dequantize_per_tensor(x, 1.0, 3, 0, 255, torch.uint8)
+        )
 
     def draw(self, count):
         rows, image = (torch.randint(256, x, dtype=torch.uint8) for x in [(count, 2052), (1, 32, 7, 9)])
@@ -101,7 +103,9 @@ ROWS = [
     ("neoverse-v1", "i8_tile", "smmla", lambda: Bytes(128)),
     ("neoverse-v1", "bf16", "bfdot", Halves),
 ]
-each_row = pytest.mark.parametrize(("target", "kernel", "mnemonic", "build"), ROWS, ids=[f"{x[0]}-{x[1]}" for x in ROWS])
+each_row = pytest.mark.parametrize(
+    ("target", "kernel", "mnemonic", "build"), ROWS, ids=[f"{x[0]}-{x[1]}" for x in ROWS]
+)
 
 
 def compiled_for(target, build, is_dynamic=False):
@@ -179,7 +183,9 @@ def test_quantising_gives_eagers_levels(zero):
         clamped = x, x.relu(), F.relu6(x), x.clamp(-1.3, 900), x.clamp(500, 600)
         return [ops.quantize_per_tensor(y, 0.25, zero, -128, 127, torch.int8) for y in clamped]
 
-    x = torch.cat([torch.arange(-700, 700) / 8, torch.randn(1000) * 9, torch.tensor([torch.inf, -torch.inf, 1e30])])
+    x = torch.cat(
+        [torch.arange(-700, 700) / 8, torch.randn(1000) * 9, torch.tensor([torch.inf, -torch.inf, 1e30])]
+    )
     torch.testing.assert_close(torch_kiln.compile(levels, (x,))(x), levels(x), rtol=0, atol=0)
 
 
@@ -190,4 +196,6 @@ def test_rounding_around_a_clamp(dtype):
 
     nans = torch.tensor([0x7FFFFFFF, -1, 0x7F800001], dtype=torch.int32).view(torch.float32)
     x = torch.cat([torch.randn(2000) * 4, nans, torch.tensor([torch.inf, 3.4e38, 1e-39])])
-    torch.testing.assert_close(torch_kiln.compile(rounded, (x,))(x), rounded(x), rtol=0, atol=0, equal_nan=True)
+    torch.testing.assert_close(
+        torch_kiln.compile(rounded, (x,))(x), rounded(x), rtol=0, atol=0, equal_nan=True
+    )

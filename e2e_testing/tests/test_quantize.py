@@ -29,7 +29,9 @@ def distance(actual, expected):
     return (actual - expected).norm() / expected.norm()
 
 
-@pytest.mark.parametrize(("output_type", "target"), [("linalg", None), ("linalg", "x86-64-v2"), ("tosa", None)])
+@pytest.mark.parametrize(
+    ("output_type", "target"), [("linalg", None), ("linalg", "x86-64-v2"), ("tosa", None)]
+)
 def test_a_convolutional_network(output_type, target):
     model, x = randomized(Residual()), torch.randn(5, 3, 14, 14)
     before = copy.deepcopy(model.state_dict())
@@ -130,4 +132,5 @@ def test_the_command(tmp_path, monkeypatch):
     np.save("few.npy", x[:1].numpy())
     np.save("pixels.npy", x.byte().numpy())
     for name, cause in [("other.npz", "each of: x"), ("few.npy", "example's 2"), ("pixels.npy", "is uint8")]:
-        assert (done := kiln(name)).exit_code == 1 and cause in done.stderr
+        done = kiln(name)
+        assert done.exit_code == 1 and cause in done.stderr

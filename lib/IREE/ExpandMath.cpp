@@ -16,15 +16,20 @@ static bool comesFromBFloat16(Value number, int steps = 8) {
   if (auto argument = dyn_cast<BlockArgument>(number)) {
     auto op = dyn_cast<linalg::GenericOp>(argument.getOwner()->getParentOp());
     if (!op || argument.getArgNumber() >= op.getNumDpsInputs())
-      return op && op.getNumResults() == 1 && constantStart(op) == Builder(op).getZeroAttr(argument.getType());
-    auto producer = beforeViews(op.getOperand(argument.getArgNumber())).getDefiningOp<linalg::GenericOp>();
-    return producer && producer.getNumResults() == 1 && follow(producer.getBody()->back().getOperand(0));
+      return op && op.getNumResults() == 1 &&
+             constantStart(op) == Builder(op).getZeroAttr(argument.getType());
+    auto producer =
+        beforeViews(op.getOperand(argument.getArgNumber())).getDefiningOp<linalg::GenericOp>();
+    return producer && producer.getNumResults() == 1 &&
+           follow(producer.getBody()->back().getOperand(0));
   }
   Operation *op = number.getDefiningOp();
   APFloat constant(0.0F);
   return matchPattern(number, m_ConstantFloat(&constant))
              ? !constant.isNaN()
-             : steps > 0 && isa<arith::ExtFOp, arith::AddFOp, arith::SubFOp, arith::MulFOp, arith::SelectOp>(op) &&
+             : steps > 0 &&
+                   isa<arith::ExtFOp, arith::AddFOp, arith::SubFOp, arith::MulFOp, arith::SelectOp>(
+                       op) &&
                    llvm::all_of(op->getOperands(), follow);
 }
 
@@ -235,12 +240,14 @@ struct ExpandMath : impl::ExpandMathBase<ExpandMath> {
     // Before the widenings become bit operations.
     SmallVector<arith::TruncFOp> plain;
     getOperation().walk([&](arith::TruncFOp op) {
-      if (target.isCpu() && op.getType().isBF16() && op.getIn().getType().isF32() && comesFromBFloat16(op.getIn()))
+      if (target.isCpu() && op.getType().isBF16() && op.getIn().getType().isF32() &&
+          comesFromBFloat16(op.getIn()))
         plain.push_back(op);
     });
     for (arith::TruncFOp op : plain) {
       ImplicitLocOpBuilder b(op.getLoc(), op);
-      op.replaceAllUsesWith(Value(roundToBFloat16(b, {b, op.getIn(), b.getF32Type()}, /*checksNaN=*/false)));
+      op.replaceAllUsesWith(
+          Value(roundToBFloat16(b, {b, op.getIn(), b.getF32Type()}, /*checksNaN=*/false)));
       op.erase();
     }
 

@@ -86,15 +86,16 @@ private:
 
     TileCode producing(b, groups[0]), sliding(b, groups[1]);
     Memory &written = producing.output, &read = sliding.inputs[window.lhs()];
-    written.memref = read.memref = b.scratch(chunkFloats(), producer.output.buffer.type.getElementType());
+    written.memref = read.memref =
+        b.scratch(chunkFloats(), producer.output.buffer.type.getElementType());
     // The memory starts with the padded row under the band's first window.
     Size origin = 0 - firstRow * (rowStep * paddedWidth),
          corner = origin + (top * paddedWidth + left);
     fillBorder(b, written.memref, corner + produced.first * paddedWidth,
                produced.end - produced.first);
     if (consumer)
-      sliding.output = {b.scratch(bandFloats(), window.output.buffer.type.getElementType()), 0 - pixels.first * out.channels,
-                        sliding.output.strides};
+      sliding.output = {b.scratch(bandFloats(), window.output.buffer.type.getElementType()),
+                        0 - pixels.first * out.channels, sliding.output.strides};
 
     VectorCode(b, target.lanes())
         .repeat(firstChunk, min(firstChunk + chunksPerItem, chunks), [&](const Size &panel) {

@@ -16,7 +16,9 @@ public:
       : FlashCode(b, a), block(kQueryVectors * lanes), height(b.target.getVectorRegisters() / 4),
         stride(std::max(vectorsFor(std::max(a.depth, a.width)) * lanes,
                         llvm::divideCeilSigned(a.width, height) * height)),
-        instruction(a.key.buffer.type.getElementType().isBF16() && kHalfDot.runsOn(b.target, lanes) ? kHalfDot : kFma),
+        instruction(a.key.buffer.type.getElementType().isBF16() && kHalfDot.runsOn(b.target, lanes)
+                        ? kHalfDot
+                        : kFma),
         kr(instruction.kr) {
     int64_t used = 0;
     auto take = [&](int64_t floats) { return std::exchange(used, used + floats); };
@@ -84,7 +86,8 @@ private:
   Value paired(Value first, Value second) {
     auto constant = [&](int32_t bits) { return splat(b.getI32IntegerAttr(bits)); };
     auto rounded = [&](Value x) -> Value {
-      return arith::AddIOp::create(b, arith::BitcastOp::create(b, vectorOf(b.getI32Type()), x), constant(0x8000));
+      return arith::AddIOp::create(b, arith::BitcastOp::create(b, vectorOf(b.getI32Type()), x),
+                                   constant(0x8000));
     };
     Value low = arith::ShRUIOp::create(b, rounded(first), constant(16));
     Value high = arith::AndIOp::create(b, rounded(second), constant(-0x10000));
@@ -96,13 +99,15 @@ private:
     if (kr == 1)
       return step(word);
     Value first = step(2 * word), second = step(min(2 * word + 1, count - 1));
-    return paired(first, b.createOrFold<arith::SelectOp>(isAtMost(2 * word + 2, count), second, number(0)));
+    return paired(
+        first, b.createOrFold<arith::SelectOp>(isAtMost(2 * word + 2, count), second, number(0)));
   }
 
   int64_t wordVectors() const { return llvm::divideCeilSigned(vectorsFor(a.depth), kr); }
   /// Of a query or a key.
   Value readWords(const View &view, const Row &row, int64_t vector) {
-    return wordOf(vector, vectorsFor(a.depth), [&](const Size &part) { return read(view, row, part.staticValue(), a.depth); });
+    return wordOf(vector, vectorsFor(a.depth),
+                  [&](const Size &part) { return read(view, row, part.staticValue(), a.depth); });
   }
 
   /// Copies rows of keys or values, so that they are words and close together.
@@ -114,24 +119,25 @@ private:
   }
 
   Value unpacked(Value words) {
-    return b.createOrFold<vector::BitCastOp>(VectorType::get(kr * lanes, typeOf(instruction.lhs, b.getContext())), words);
+    return b.createOrFold<vector::BitCastOp>(
+        VectorType::get(kr * lanes, typeOf(instruction.lhs, b.getContext())), words);
   }
 
   /// A tile of `height` rows. Its step k adds row k of `part`, times a staged number for each row.
   Values multiply(int64_t part, const Size &steps,
                   function_ref<Size(int64_t row, const Size &k)> position) {
-    return repeat(0, steps, Values(height * kQueryVectors, number(0)),
-                  [&](const Size &k, Values tile) {
-                    Values vectors = get(part, k);
-                    for (int64_t row : llvm::seq(height)) {
-                      Value factor = load(memory, staged + position(row, k), 0);
-                      for (auto [i, vector] : llvm::enumerate(vectors)) {
-                        Value &sum = tile[row * kQueryVectors + i];
-                        sum = instruction.emit(b, b.target, sum, unpacked(factor), unpacked(vector));
-                      }
-                    }
-                    return tile;
-                  });
+    return repeat(
+        0, steps, Values(height * kQueryVectors, number(0)), [&](const Size &k, Values tile) {
+          Values vectors = get(part, k);
+          for (int64_t row : llvm::seq(height)) {
+            Value factor = load(memory, staged + position(row, k), 0);
+            for (auto [i, vector] : llvm::enumerate(vectors)) {
+              Value &sum = tile[row * kQueryVectors + i];
+              sum = instruction.emit(b, b.target, sum, unpacked(factor), unpacked(vector));
+            }
+          }
+          return tile;
+        });
   }
 
   Value withoutFuture(Value score, const Size &key, int64_t vector) {
@@ -184,12 +190,16 @@ private:
     auto rowOf = [](const Values &tile, int64_t row) {
       return Values(ArrayRef(tile).slice(row * kQueryVectors, kQueryVectors));
     };
-    auto keyAt = [&](const Size &key) { return Row{start.batch, start.head / a.group, first + key}; };
-    stage(count, wordVectors(), [&](const Size &key, int64_t vector) { return readWords(a.key, keyAt(key), vector); });
+    auto keyAt = [&](const Size &key) {
+      return Row{start.batch, start.head / a.group, first + key};
+    };
+    stage(count, wordVectors(),
+          [&](const Size &key, int64_t vector) { return readWords(a.key, keyAt(key), vector); });
     repeat(0, ceilDiv(count, height), [&](const Size &number) {
-      Values tile = multiply(queries, std::min(a.depth, wordVectors() * lanes), [&](int64_t row, const Size &feature) {
-        return (number * height + row) * stride + feature;
-      });
+      Values tile = multiply(queries, std::min(a.depth, wordVectors() * lanes),
+                             [&](int64_t row, const Size &feature) {
+                               return (number * height + row) * stride + feature;
+                             });
       // Scaled queries would no longer be bfloat16.
       for (Value &score : tile)
         score = kr == 1 ? score : scaled(score);
@@ -205,7 +215,8 @@ private:
             }));
       });
     stage(words, vectorsFor(a.width), [&](const Size &word, int64_t vector) {
-      return wordOf(word, count, [&](const Size &key) { return read(a.value, keyAt(key), vector, a.width); });
+      return wordOf(word, count,
+                    [&](const Size &key) { return read(a.value, keyAt(key), vector, a.width); });
     });
     repeat(0, ceilDiv(a.width, height), [&](const Size &number) {
       Values tile = multiply(scores, words, [&](int64_t row, const Size &key) {

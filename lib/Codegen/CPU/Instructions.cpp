@@ -83,7 +83,7 @@ static Value emulated(ImplicitLocOpBuilder &b, const Instruction &instruction, V
   lhs = widened(lhs, instruction.lhs);
   rhs = widened(rhs, instruction.rhs);
   Value total, products = element.isF32() ? Value(arith::MulFOp::create(b, lhs, rhs))
-                             : arith::MulIOp::create(b, lhs, rhs);
+                                          : arith::MulIOp::create(b, lhs, rhs);
   for (int64_t step : llvm::seq(kr)) {
     Value terms = picked(b, products, lanes, [&](int64_t lane) { return lane * kr + step; });
     total = total ? add(total, terms) : terms;
@@ -119,8 +119,9 @@ bool Instruction::runsOn(Target target, int64_t lanes) const {
 
 Value Instruction::emit(ImplicitLocOpBuilder &b, Target target, Value sums, Value left,
                         Value right) const {
-  return intrinsicFor(*this, target, lanesOf(sums)) ? Value(DotOp::create(b, name, sums, left, right))
-                                                    : emulated(b, *this, sums, left, right);
+  return intrinsicFor(*this, target, lanesOf(sums))
+             ? Value(DotOp::create(b, name, sums, left, right))
+             : emulated(b, *this, sums, left, right);
 }
 
 static bool isWellFormed(DotOp op, const Intrinsic &intrinsic) {
@@ -150,8 +151,9 @@ struct SelectInstructions : impl::SelectInstructionsBase<SelectInstructions> {
       }
       ImplicitLocOpBuilder b(op.getLoc(), op);
       const Intrinsic *own = intrinsicFor(*any->instruction, target, any->lanes);
-      op.replaceAllUsesWith(own ? selected(b, *own, op)
-                                : emulated(b, *any->instruction, op.getSums(), op.getLhs(), op.getRhs()));
+      op.replaceAllUsesWith(
+          own ? selected(b, *own, op)
+              : emulated(b, *any->instruction, op.getSums(), op.getLhs(), op.getRhs()));
       op.erase();
     });
   }

@@ -59,7 +59,8 @@ static bool multiplies(const Instruction &instruction, const ContractionGroup &g
     return false;
   Element lhs = elementOf((*factors)[group.lhs()], {});
   Element rhs = elementOf((*factors)[*group.rhs], group.inputs[*group.rhs].buffer.value);
-  std::tie(packing.isLhsSigned, packing.isSigned) = std::pair(lhs != Element::U8, rhs != Element::U8);
+  std::tie(packing.isLhsSigned, packing.isSigned) =
+      std::pair(lhs != Element::U8, rhs != Element::U8);
   if (&instruction != &kPairDot)
     return takesAsStored(instruction, lhs, rhs);
   return group.initial.getType().isInteger(32) && lhs != Element::Other && rhs != Element::Other;
@@ -87,7 +88,8 @@ static std::optional<Packing> packingFor(const Microkernel &kernel, const Contra
       isNibbles && packing.type.isInteger(8) ? lowestNibble(rhs.buffer.value) : std::nullopt;
   const Size &columns = group.extents[group.vectorLoop];
   bool fillsLanes = !columns.isStatic() || columns.staticValue() >= target.lanes();
-  if (!instruction->runsOn(target, fillsLanes ? target.lanes() : 0) || !multiplies(*instruction, group, packing) || !holdsLhs ||
+  if (!instruction->runsOn(target, fillsLanes ? target.lanes() : 0) ||
+      !multiplies(*instruction, group, packing) || !holdsLhs ||
       (isNibbles ? !lowest : packing.type != typeOf(kernel.storage, b.getContext())))
     return std::nullopt;
   packing.steps = isNibbles ? kNibblesPerWord : instruction->kr;

@@ -97,8 +97,7 @@ static void chooseTile(Schedule &s, Target target, int64_t rows, int64_t tallest
         break;
       // Two multiply-adds and two loads start in a cycle, and a sum is ready after four.
       auto loads = static_cast<double>(height + vectors);
-      double cycles =
-          std::max({static_cast<double>(held) / 2, loads / 2, 4.0}) + loads / 16;
+      double cycles = std::max({static_cast<double>(held) / 2, loads / 2, 4.0}) + loads / 16;
       uint64_t panels = llvm::alignTo(llvm::divideCeil(columns, vectors * s.lanes), threads);
       double cost = cycles * static_cast<double>(llvm::divideCeil(rows, height) * panels);
       if (cost < best && (width == 0 || vectors == width))

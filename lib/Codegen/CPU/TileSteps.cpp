@@ -75,7 +75,8 @@ Values TileCode::addScaled(Position position, Values totals, const Values &sums)
 
 static Value masked(ImplicitLocOpBuilder &b, Value vector, Value bits) {
   Value words = vector::BitCastOp::create(b, cast<VectorType>(bits.getType()), vector);
-  return vector::BitCastOp::create(b, cast<VectorType>(vector.getType()), b.createOrFold<arith::AndIOp>(words, bits));
+  return vector::BitCastOp::create(b, cast<VectorType>(vector.getType()),
+                                   b.createOrFold<arith::AndIOp>(words, bits));
 }
 
 Values TileCode::regrouped(Values sums) {
@@ -110,7 +111,9 @@ Values TileCode::addTerms(Position position, Values totals, int64_t height, cons
         return value = kept && input == group.lhs() ? masked(b, value, kept) : value;
       };
       int64_t row = i / s.vectors;
-      auto operand = [&](int64_t input) { return inRow(input, group.isRhsOrScale(input) ? 0 : row); };
+      auto operand = [&](int64_t input) {
+        return inRow(input, group.isRhsOrScale(input) ? 0 : row);
+      };
       if (!instruction) {
         totals[i] = evaluate(*group.reduction, totals[i], operand);
         continue;

@@ -223,7 +223,8 @@ Values TileCode::reduce(const Tile &tile, const Size &block, const Values &initi
   auto step = [&](const Shape &at, const Values &totals) {
     Size early = at.empty() ? 0 : overlap(at.back());
     auto position = [&](int64_t input, int64_t row) {
-      return starts[input][row] + distance(inputs[input], loops, at) - (group.isRhsOrScale(input) ? 0 : early);
+      return starts[input][row] + distance(inputs[input], loops, at) -
+             (group.isRhsOrScale(input) ? 0 : early);
     };
     return addTerms(position, totals, height, early);
   };

@@ -102,8 +102,8 @@ private:
   /// Where each input's rows start, for one step of the reduction.
   using Position = function_ref<Size(int64_t input, int64_t row)>;
 
-  /// Between the order of rows and that of an instruction for two rows, in either direction. It adds
-  /// a row to an odd number.
+  /// Between the order of rows and that of an instruction for two rows, in either direction. It
+  /// adds a row to an odd number.
   Values regrouped(Values sums);
   /// `totals` may be several sets, of which the first takes the next term and then goes last.
   /// The word starts `early` steps before its own.

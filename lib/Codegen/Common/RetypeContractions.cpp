@@ -12,8 +12,9 @@ namespace kiln {
 static TypedAttr paddingAs(tensor::PadOp pad, Type element, bool isSigned = true) {
   Value padding = pad.getConstantPaddingValue();
   if (APInt number; padding && element.isInteger() && matchPattern(padding, m_ConstantInt(&number)))
-    return IntegerAttr::get(element, isSigned ? number.sextOrTrunc(element.getIntOrFloatBitWidth())
- : number.zextOrTrunc(element.getIntOrFloatBitWidth()));
+    return IntegerAttr::get(element, isSigned
+                                         ? number.sextOrTrunc(element.getIntOrFloatBitWidth())
+                                         : number.zextOrTrunc(element.getIntOrFloatBitWidth()));
   return padding && matchPattern(padding, m_PosZeroFloat()) ? FloatAttr::get(element, 0) : nullptr;
 }
 
@@ -52,8 +53,9 @@ static Value viewedFrom(ImplicitLocOpBuilder &b, Value start, Value tensor, bool
   Type element = getElementTypeOrSelf(start);
   Type type = cast<RankedTensorType>(tensor.getType()).clone(element);
   if (auto pad = dyn_cast<tensor::PadOp>(op))
-    return tensor::PadOp::create(b, type, source, pad.getMixedLowPad(), pad.getMixedHighPad(),
-                                 arith::ConstantOp::create(b, paddingAs(pad, element, isSigned)).getResult());
+    return tensor::PadOp::create(
+        b, type, source, pad.getMixedLowPad(), pad.getMixedHighPad(),
+        arith::ConstantOp::create(b, paddingAs(pad, element, isSigned)).getResult());
   if (auto copy = dyn_cast<linalg::LinalgOp>(op))
     return mapped(b, source, copy.getDpsInits()[0], copy.getIndexingMapsArray(), element,
                   [](Value x) { return x; });
@@ -112,8 +114,9 @@ static bool multipliesHalves(linalg::LinalgOp op, ArrayRef<linalg::GenericOp> wi
   // An image gets its channels last. A depthwise convolution only gains from reading less.
   if (!map.isProjectedPermutation(/*allowZeroInResults=*/true))
     return readsWeight(1);
-  return llvm::any_of(map.getResults(), isK) && (readsWeight(1) || (isK(map.getResults().back()) &&
-         !isCopy(beforeReshapes(op->getOperand(0)).getDefiningOp())));
+  return llvm::any_of(map.getResults(), isK) &&
+         (readsWeight(1) || (isK(map.getResults().back()) &&
+                             !isCopy(beforeReshapes(op->getOperand(0)).getDefiningOp())));
 }
 
 static void narrowContraction(linalg::LinalgOp op) {
@@ -125,6 +128,23 @@ static void narrowContraction(linalg::LinalgOp op) {
       (!Target::of(op).isCpu() || multipliesHalves(op, widenings)))
     for (unsigned index : {1, 0})
       widenWithin(op, index, widenings[index]);
+}
+
+/// The kernel that computes a tensor can also widen it, and pad it last.
+static void widenBeforePadding(linalg::GenericOp op) {
+  if (op.getNumResults() != 1 || wideningOf(op.getResult(0)) != op)
+    return;
+  auto pad = op.getOperand(0).getDefiningOp<tensor::PadOp>();
+  if (!isViewOrPad(pad) || isViewOrPad(pad.getSource().getDefiningOp()))
+    return;
+  ImplicitLocOpBuilder b(op.getLoc(), op);
+  Type wide = getElementTypeOrSelf(op.getResult(0));
+  Value source = pad.getSource();
+  AffineMap same = b.getMultiDimIdentityMap(cast<ShapedType>(source.getType()).getRank());
+  Value widened = mapped(b, source, source, {same, same}, wide,
+                         [&](Value x) { return arith::ExtFOp::create(b, wide, x); });
+  op.getResult(0).replaceAllUsesWith(
+      b.createOrFold<tensor::CastOp>(op.getResult(0).getType(), viewedFrom(b, widened, pad)));
 }
 
 /// A norm reads its input several times, so no fusion would save the kernel that widens it.
@@ -207,6 +227,8 @@ struct NarrowContractions : impl::NarrowContractionsBase<NarrowContractions> {
   void runOnOperation() override {
     getOperation().walk(narrowContraction);
     narrowReductions(getOperation());
+    if (Target::of(getOperation()).isCpu())
+      getOperation().walk(widenBeforePadding);
   }
 };
 
@@ -258,7 +280,8 @@ struct WidenBytes : impl::WidenBytesBase<WidenBytes> {
       Value bytes = key.first;
       for (OpOperand &use : llvm::make_early_inc_range(bytes.getUses())) {
         Operation *user = use.getOwner();
-        if (user == wide.getDefiningOp() || widened.contains({bytes, !key.second}) || !isa<linalg::GenericOp>(user) || !bytes.getDefiningOp())
+        if (user == wide.getDefiningOp() || widened.contains({bytes, !key.second}) ||
+            !isa<linalg::GenericOp>(user) || !bytes.getDefiningOp())
           continue;
         ImplicitLocOpBuilder b(user->getLoc(), user);
         use.set(converted<arith::TruncIOp>(b, wide, b.getI8Type()));

@@ -76,12 +76,14 @@ static void simplifyQuantising(arith::TruncIOp op) {
   op.setOperand(level.bitcast(b.getIntegerType(32, /*isSigned=*/true)));
 }
 
-/// Rounding keeps the order of numbers. So before a clamp whose result is rounded, it is not needed.
+/// Rounding keeps the order of numbers. So before a clamp whose result is rounded, it is not
+/// needed.
 static void roundOnlyAfterClamp(arith::TruncFOp op) {
   auto isExact = [&](std::optional<float> bound) {
     bool losesBits = false;
-    APFloat(bound.value_or(0)).convert(cast<FloatType>(op.getType()).getFloatSemantics(),
-                             APFloat::rmNearestTiesToEven, &losesBits);
+    APFloat(bound.value_or(0))
+        .convert(cast<FloatType>(op.getType()).getFloatSemantics(), APFloat::rmNearestTiesToEven,
+                 &losesBits);
     return !losesBits;
   };
   Value x = op.getIn();

@@ -166,8 +166,10 @@ private:
       return false;
     group.initial = reduces ? constantStart(op) : nullptr;
     std::optional<Shape> extents = views.loopExtents(op);
-    if (!extents || (reduces && !(group.initial && (group.initial.getType().isF32() ||
-                                                    sumsByteProducts(*op.getBody(), /*mayBeUnsigned=*/target.isCpu())))))
+    if (!extents ||
+        (reduces &&
+         !(group.initial && (group.initial.getType().isF32() ||
+                             sumsByteProducts(*op.getBody(), /*mayBeUnsigned=*/target.isCpu())))))
       return false;
 
     group.extents = *extents;

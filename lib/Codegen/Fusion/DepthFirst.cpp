@@ -73,7 +73,8 @@ bool DepthFirstGroup::findWindow() {
 bool DepthFirstGroup::readsPixels() const {
   const ContractionGroup &group = *consumer;
   std::optional<Image> own = Image::of(group);
-  if (!own || !isConvolution(group) || group.reductionLoops.size() != 1 || !fitsFloat(window.output))
+  if (!own || !isConvolution(group) || group.reductionLoops.size() != 1 ||
+      !fitsFloat(window.output))
     return false;
   auto isDense = [&](const View &view, const Image &image, int64_t channel) {
     return view.offset.is(0) && view.strides[channel].is(1) &&

@@ -111,7 +111,8 @@ static Lowered anyConvolution(Builder &b, Tensor input, Tensor filter, std::opti
                               std::optional<int64_t> inputZero, Ints stride, Ints padding,
                               Ints dilation, bool transposed, Ints outputPadding, int64_t groups) {
   int64_t rank = filter.rank() - 2;
-  if (rank < 1 || rank > 3 || input.rank() != filter.rank() || (!inputZero && input.dtype() != filter.dtype()))
+  if (rank < 1 || rank > 3 || input.rank() != filter.rank() ||
+      (!inputZero && input.dtype() != filter.dtype()))
     return refuse("it needs an input and a weight of one dtype, both of rank 3, 4 or 5");
   if (!expandToRank(stride, rank, 1) || !expandToRank(padding, rank, 0) ||
       !expandToRank(dilation, rank, 1) || (transposed && !expandToRank(outputPadding, rank, 0)))

@@ -13,7 +13,8 @@ namespace kiln {
 
 void KilnDialect::initialize() {
   addAttributes<Target>();
-  addOperations<AttentionOp, DotOp, RecurrenceOp, SortOp, ScanOp, PutOp, GroupOp, YieldOp, RowMajorOp>();
+  addOperations<AttentionOp, DotOp, RecurrenceOp, SortOp, ScanOp, PutOp, GroupOp, YieldOp,
+                RowMajorOp>();
 }
 
 void YieldOp::build(OpBuilder &, OperationState &) {}

@@ -145,9 +145,9 @@ static Lowered scaledSum(Builder &b, Tensor sum, TensorOrNumber scale) {
   return sum.to(b.resultDtype()) * scale;
 }
 
-// The integer contractions come down to a signed RHS, and an LHS of the sign that the target prefers.
-// Only a convolution keeps a zero point, the constant one of its input, since that is also its
-// padding.
+// The integer contractions come down to a signed RHS, and an LHS of the sign that the target
+// prefers. Only a convolution keeps a zero point, the constant one of its input, since that is also
+// its padding.
 
 /// Gives whether the levels had the other sign.
 static bool giveSign(Builder &b, bool isSigned, Tensor &levels, Value &zero) {

@@ -27,13 +27,15 @@ static bool hidesCoreOp(Operation *op) {
                       "aten.conv1d", "aten.conv2d", "aten.conv3d"});
 }
 
-/// Where only dequantize ops read a tensor of bytes, it gets the dtype that the kernels or TOSA take.
+/// Where only dequantize ops read a tensor of bytes, it gets the dtype that the kernels or TOSA
+/// take.
 static void chooseSign(Operation *quantize) {
   bool isSigned = !Target::of(quantize).prefersUnsignedBytes();
   auto hasConstants = [&](Operation *op) {
     return torch::operatorName(op).ends_with("_per_tensor") &&
            llvm::all_of(op->getOperands().slice(2, 3), [&](Value number) {
-             return llvm::isUInt<8>(torch::constantInt(number).value_or(-256) + (isSigned ? 0 : 128));
+             return llvm::isUInt<8>(torch::constantInt(number).value_or(-256) +
+                                    (isSigned ? 0 : 128));
            });
   };
   if (!hasConstants(quantize) || !resultProblem(quantize).empty() || quantize->use_empty())
@@ -41,9 +43,9 @@ static void chooseSign(Operation *quantize) {
   Value levels = quantize->getResult(0);
   auto type = cast<torch::ValueTensorType>(levels.getType());
   Builder b(quantize->getContext());
-  if (type.getDtype() != b.getIntegerType(8, !isSigned) || !llvm::all_of(levels.getUsers(), [&](auto *op) {
-        return isDequantize(op) && hasConstants(op);
-      }))
+  if (type.getDtype() != b.getIntegerType(8, !isSigned) ||
+      !llvm::all_of(levels.getUsers(),
+                    [&](auto *op) { return isDequantize(op) && hasConstants(op); }))
     return;
   Type dtype = b.getIntegerType(8, isSigned);
   levels.setType(torch::ValueTensorType::get(type.getSizes(), dtype));
@@ -62,7 +64,8 @@ static Lowered quantizeUnpadded(Builder &b, Operation *quantize) {
   Operation *pad = quantize->getOperand(0).getDefiningOp();
   auto zero = torch::constantInt(quantize->getOperand(2));
   if (!isNamed(pad, {"aten.constant_pad_nd"}) || !pad->hasOneUse() ||
-      !tensorProblem(pad->getOperand(0)).empty() || torch::constantNumber(pad->getOperand(2)) != 0.0 ||
+      !tensorProblem(pad->getOperand(0)).empty() ||
+      torch::constantNumber(pad->getOperand(2)) != 0.0 ||
       !(torch::constantNumber(quantize->getOperand(1)) > 0.0) || !zero ||
       zero < torch::constantInt(quantize->getOperand(3)).value_or(256) ||
       zero > torch::constantInt(quantize->getOperand(4)))
@@ -70,7 +73,8 @@ static Lowered quantizeUnpadded(Builder &b, Operation *quantize) {
   Tensor floats(b, pad->getOperand(0));
   SmallVector<Operand> operands(quantize->getOperands().begin(), quantize->getOperands().end());
   operands[0] = floats;
-  Tensor levels = b.tensor(torch::operatorName(quantize), floats.shape(), b.resultDtype(), operands);
+  Tensor levels =
+      b.tensor(torch::operatorName(quantize), floats.shape(), b.resultDtype(), operands);
   return b.instead("aten.constant_pad_nd", {levels, pad->getOperand(1), *zero});
 }
 

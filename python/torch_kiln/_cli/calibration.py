@@ -29,7 +29,11 @@ def _samples(path: str, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Ten
     samples = {name: arrays.copied(found[name], place="cpu") for name in tensors}
     for name, x in samples.items():
         like = tensors[name]
-        if (x.shape[1:], x.dim(), x.is_floating_point()) != (like.shape[1:], like.dim(), like.is_floating_point()):
+        if (x.shape[1:], x.dim(), x.is_floating_point()) != (
+            like.shape[1:],
+            like.dim(),
+            like.is_floating_point(),
+        ):
             raise FileError(
                 f"'{name}' in {path} is {arrays.dtype_name(x)} of shape {list(x.shape)}, but the model's is "
                 f"{arrays.dtype_name(like)} of {list(like.shape)}; only the first size may differ"
@@ -41,11 +45,15 @@ def _batches(path: str, example: inspect.BoundArguments) -> list[Batch]:
     """Each has the example's sizes, so the last may overlap the one before."""
     tensors = {name: x for name, x in example.arguments.items() if isinstance(x, torch.Tensor) and x.dim()}
     if len(sizes := {len(x) for x in tensors.values()} - {0}) != 1:
-        raise click.UsageError("--quantize needs a model whose arguments are tensors with one batch size first")
+        raise click.UsageError(
+            "--quantize needs a model whose arguments are tensors with one batch size first"
+        )
     samples, (size,) = _samples(path, tensors), sizes
     count, *others = {len(x) for x in samples.values()}
     if others or count < size:
-        raise FileError(f"the arrays of {path} must have one number of samples, and at least the example's {size}")
+        raise FileError(
+            f"the arrays of {path} must have one number of samples, and at least the example's {size}"
+        )
     batches = []
     for end in (min(start + size, count) for start in range(0, count, size)):
         batch = copy.copy(example)
@@ -78,5 +86,7 @@ def quantized_on_file(model: Any, example: inspect.BoundArguments, options: Opti
     elif isinstance(model, torch.nn.Module):
         model.eval()
     error = _error(model, narrow, batches)
-    click.echo(f"In int8, the results for {options.quantize} differ from the float model's by {error:.2%}.", err=True)
+    click.echo(
+        f"In int8, the results for {options.quantize} differ from the float model's by {error:.2%}.", err=True
+    )
     return narrow

@@ -59,7 +59,7 @@ def _takes_a_model(command: Callable[..., None]) -> Callable[..., None]:
         click.option(
             "--quantize",
             metavar="FILE",
-            help="Quantise to int8, calibrated on a .npy or .npz file with typical inputs along its first axis.",
+            help="Quantise to int8. FILE is a .npy or .npz with typical inputs along its first axis.",
         ),
         click.option(
             "--keep-ir", type=click.Path(file_okay=False), help="A folder for the IR of every stage."

@@ -151,7 +151,10 @@ def dense(array: Array) -> Array:
 def _elements(tensor: Array) -> np.ndarray:
     """A view of their bytes, which does not keep the tensor alive."""
     memory = {"data": (tensor.data_ptr(), False), "shape": tuple(tensor.shape), "version": 3}
-    memory |= {"typestr": f"|V{tensor.itemsize}", "strides": tuple(x * tensor.itemsize for x in tensor.stride())}
+    memory |= {
+        "typestr": f"|V{tensor.itemsize}",
+        "strides": tuple(x * tensor.itemsize for x in tensor.stride()),
+    }
     return np.asarray(types.SimpleNamespace(__array_interface__=memory))
 
 

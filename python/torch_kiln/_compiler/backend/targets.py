@@ -320,7 +320,7 @@ def _extensions_in(source: str) -> list[str]:
 
 
 def extension_flags(source: str) -> list[str]:
-    """LLVM gets only the extensions that the kernels ask for, so that other code runs on CPUs without them."""
+    """LLVM gets only the extensions that the kernels ask for, so that the code needs no others."""
     listed = ",".join(f"+{_EXTENSIONS[feature]}" for feature in _extensions_in(source))
     return [f"--iree-llvmcpu-target-cpu-features={listed}"] if listed else []
 

@@ -21,7 +21,9 @@ def quantize(
     compiled with.
     """
     if isinstance(batches, torch.Tensor | Mapping) or not isinstance(batches, Iterable):
-        raise ArgumentError(f"batches must be a list or another iterable of inputs, such as [x], not a {type(batches).__name__}")
+        raise ArgumentError(
+            f"batches must be an iterable of inputs, such as [x], not a {type(batches).__name__}"
+        )
 
     def as_calls() -> Iterator[Batch]:
         for batch in batches:
@@ -33,7 +35,9 @@ def quantize(
     return quantized(model, as_calls(), output_type, target)
 
 
-def quantized(model: Any, batches: Iterator[Batch], output_type: str, target: str | None) -> torch.fx.GraphModule:
+def quantized(
+    model: Any, batches: Iterator[Batch], output_type: str, target: str | None
+) -> torch.fx.GraphModule:
     toolchain = toolchain_for("cpu", target)
     for_tosa = route_named(output_type, None, toolchain) is not None
     try:
@@ -44,4 +48,6 @@ def quantized(model: Any, batches: Iterator[Batch], output_type: str, target: st
     is_x86 = "avx2" in features and not for_tosa
     # Without VNNI, x86's instruction for bytes is exact only for such weights.
     has_seven_bits = is_x86 and not features & {"avx_vnni", "avx512_vnni"}
-    return calibrated(model, batches, Recipe(for_tosa, torch.uint8 if is_x86 else torch.int8, 63 if has_seven_bits else 127))
+    return calibrated(
+        model, batches, Recipe(for_tosa, torch.uint8 if is_x86 else torch.int8, 63 if has_seven_bits else 127)
+    )

@@ -28,7 +28,7 @@ def _with_dynamic_sizes(model: torch.nn.Module, example: Batch) -> torch.export.
 
 
 def _program(model: torch.nn.Module, example: Batch) -> torch.export.ExportedProgram:
-    """A size of 1 would be static. So a single sample is traced twice over, if that changes nothing for it."""
+    """A size of 1 would be static. So a single sample is doubled, if that changes nothing for it."""
     tensors = [x for x in pytree.tree_leaves(example) if isinstance(x, torch.Tensor) and x.dim()]
     if all(len(x) == 1 for x in tensors):
         doubled = pytree.tree_map_only(torch.Tensor, lambda x: torch.cat([x, x]) if x.dim() else x, example)
@@ -48,6 +48,8 @@ def exported(model: Any, example: Batch) -> torch.fx.GraphModule:
             model = _program(module, example)
         graph = copy.deepcopy(model.run_decompositions({}).module())
     except Exception as error:
-        raise CaptureError(f"quantising needs torch.export, which failed: {type(error).__name__}: {error}") from error
+        raise CaptureError(
+            f"quantising needs torch.export, which failed: {type(error).__name__}: {error}"
+        ) from error
     graph.graph.eliminate_dead_code()
     return graph

@@ -53,7 +53,10 @@ class _Quantizer(specs.Quantizer):
 
     def __init__(self, recipe: Recipe) -> None:
         self._recipe, self._quantised = recipe, set[Node]()
-        limits, observer = torch.iinfo(recipe.activations), pt2e.HistogramObserver.with_args(eps=_SMALLEST_SCALE)
+        limits, observer = (
+            torch.iinfo(recipe.activations),
+            pt2e.HistogramObserver.with_args(eps=_SMALLEST_SCALE),
+        )
         self._activations = specs.QuantizationSpec(
             recipe.activations, observer, limits.min, limits.max, torch.per_tensor_affine
         )
@@ -69,9 +72,16 @@ class _Quantizer(specs.Quantizer):
         self._quantise(first if not others and _op(first) in _CLAMPS else node)
 
     def _annotate_layer(self, node: Node, x: Any, weight: Any, axis: int) -> None:
-        if weight.op != "get_attr" or x.op == "get_attr" or (_op(node) in _MATMULS and weight.meta["val"].dim() != 2):
+        if (
+            weight.op != "get_attr"
+            or x.op == "get_attr"
+            or (_op(node) in _MATMULS and weight.meta["val"].dim() != 2)
+        ):
             return
-        most, observer = self._recipe.largest_weight, pt2e.PerChannelMinMaxObserver.with_args(eps=_SMALLEST_SCALE)
+        most, observer = (
+            self._recipe.largest_weight,
+            pt2e.PerChannelMinMaxObserver.with_args(eps=_SMALLEST_SCALE),
+        )
         _annotation(node).input_qspec_map[weight] = specs.QuantizationSpec(
             torch.int8, observer, -most, most, torch.per_channel_symmetric, ch_axis=axis
         )
@@ -131,7 +141,9 @@ def calibrated(model: Any, batches: Iterator[Batch], recipe: Recipe) -> GraphMod
         try:
             observed(*args, **kwargs)
         except Exception as error:
-            raise ArgumentError(f"calibrating fails on batch {number}: {type(error).__name__}: {error}") from error
+            raise ArgumentError(
+                f"calibrating fails on batch {number}: {type(error).__name__}: {error}"
+            ) from error
     result = convert_pt2e(observed)
     _quantise_tokens(result, recipe.activations)
     return result

@@ -25,7 +25,9 @@ def lowest_nibble(weight: torch.Tensor) -> int | None:
 
 def has_seven_bits(weight: torch.Tensor) -> bool:
     """AVX2 adds two products of bytes in an int16, which then cannot saturate."""
-    return weight.dtype == torch.int8 and weight.numel() > 0 and max(map(abs, map(int, weight.aminmax()))) <= 64
+    return (
+        weight.dtype == torch.int8 and weight.numel() > 0 and max(map(abs, map(int, weight.aminmax()))) <= 64
+    )
 
 
 def _unpacked(packed: torch.Tensor) -> torch.Tensor:
