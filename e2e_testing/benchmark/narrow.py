@@ -90,12 +90,13 @@ def _compared(
 
 
 def _with_mean(rows: Iterator[Row]) -> Iterator[Row]:
-    leads = []
+    done = []
     for row in rows:
-        leads += [row["Lead"]] if "Lead" in row else []
+        done.append(row)
         yield row
-    if leads:
-        yield {"Model": "Geometric mean", "Lead": statistics.geometric_mean(leads)}
+    if done and "Lead" in done[0]:
+        mean = statistics.geometric_mean(row["Lead"] for row in done)
+        yield dict.fromkeys(done[0], "") | {"Model": "Geometric mean", "Lead": mean}
 
 
 def int8(settings: Settings) -> Iterator[Row]:

@@ -5,7 +5,7 @@
 // CHECK-DAG: [[HIGH:%[a-z_0-9]+]] = arith.constant 2.510000e+02
 // CHECK-DAG: [[ROUNDER:%[a-z_0-9]+]] = arith.constant 0x4B400004
 // CHECK: arith.mulf %arg0
-// CHECK: arith.cmpf ogt, %{{.*}}, [[HIGH]]
+// CHECK: arith.cmpf olt, [[HIGH]],
 // CHECK: arith.addf %{{.*}}, [[ROUNDER]]
 // CHECK-NEXT: arith.bitcast
 // CHECK-NEXT: arith.trunci
@@ -26,7 +26,7 @@ func.func @quantise(%x: f32) -> i8 {
 }
 
 // CHECK-LABEL: @clamp
-// CHECK: arith.cmpf ogt, %arg0
+// CHECK: arith.cmpf olt, %cst, %arg0
 // CHECK-NEXT: arith.select
 // CHECK-NEXT: arith.truncf
 // CHECK-NEXT: return

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -43,10 +44,12 @@ def _program(model: torch.nn.Module, example: Batch) -> torch.export.ExportedPro
 def exported(model: Any, example: Batch) -> torch.fx.GraphModule:
     """Without writes in place, and with weights of its own. Each size is dynamic if the model allows that."""
     try:
-        if not isinstance(model, torch.export.ExportedProgram):
-            module = copy.deepcopy(model).eval() if isinstance(model, torch.nn.Module) else _Function(model)
-            model = _program(module, example)
-        graph = copy.deepcopy(model.run_decompositions({}).module())
+        # PyTorch warns of its own classes as it copies them.
+        with warnings.catch_warnings(action="ignore", category=FutureWarning):
+            if not isinstance(model, torch.export.ExportedProgram):
+                is_module = isinstance(model, torch.nn.Module)
+                model = _program(copy.deepcopy(model).eval() if is_module else _Function(model), example)
+            graph = copy.deepcopy(model.run_decompositions({}).module())
     except Exception as error:
         raise CaptureError(
             f"quantising needs torch.export, which failed: {type(error).__name__}: {error}"
