@@ -48,6 +48,7 @@ TARGETS: dict[str, Callable[..., Callable[..., Any]]] = {
     "tosa": on("cpu", "tosa"),
     "tosa_vulkan": on("vulkan", "tosa"),
     "tosa_cuda": on("cuda", "tosa"),
+    "stablehlo": on("cpu", "stablehlo"),
     "reference_model": lambda model, args, dynamic: on_reference_model(model, torch_kiln.TosaTarget()),
 }
 

@@ -18,7 +18,7 @@ from ..harness.ptx import assemble
 # Without --exhaustive, one case in so many runs on these targets.
 SAMPLED = {
     **{"cpu": 4, "reference": 8, "reference_model": 8, "tosa": 32, "ptx": 48, "tosa_ptx": 96},
-    **{"vulkan": 24, "vulkan_baseline": 64, "tosa_vulkan": 96},
+    **{"vulkan": 24, "vulkan_baseline": 64, "tosa_vulkan": 96, "stablehlo": 8},
 }
 
 

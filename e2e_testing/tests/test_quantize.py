@@ -89,6 +89,47 @@ def test_writes_in_place_and_training_mode():
     assert model.training and distance(narrow(x), model.eval()(x)) < 0.02
 
 
+class Norms(nn.Module):
+    """Only the last of its batch norms can be folded into its layer as that stands."""
+
+    def __init__(self):
+        super().__init__()
+        self.shared, self.last = nn.Conv2d(4, 4, 3, padding=1), nn.Conv2d(4, 4, 1, bias=False)
+        self.up, self.linear = nn.ConvTranspose2d(4, 4, 2, groups=2), nn.Linear(4, 4)
+        self.norms = nn.ModuleList(nn.BatchNorm2d(4) for _ in range(6))
+
+    def forward(self, x):
+        layers = [self.shared(x * 2), self.shared(x + 1), self.up(x), self.linear(x), y := self.shared(x)]
+        return [y, *(norm(z) for norm, z in zip(self.norms, [*layers, self.last(x)], strict=True))]
+
+
+@pytest.mark.parametrize("as_function", [False, True])
+def test_batch_norms(as_function):
+    model, x = randomized(Norms()), torch.randn(8, 4, 4, 4)
+    narrow = torch_kiln.quantize((lambda x: model(x)) if as_function else model, [x])
+    assert max(map(distance, narrow(x), model(x))) < 0.03
+    assert not nn.Sequential(narrow).eval()[0].training
+
+
+def test_batches_are_left_alone_and_may_repeat_a_tensor():
+    class Masking(nn.Module):
+        def __init__(self):
+            super().__init__()
+            with pytest.warns(FutureWarning):
+                self.layers = nn.Sequential(nn.Conv1d(4, 4, 1), nn.utils.weight_norm(nn.Conv1d(4, 4, 1)))
+
+        def forward(self, x, mask):
+            return self.layers(x.mul_(2)) * mask, (x == 1).float()
+
+    with torch.enable_grad():
+        model, x, mask = Masking(), torch.randint(-3, 4, (1, 4, 30)) / 2, torch.randn(1, 4, 30)
+    before = x.clone()
+    narrow = torch_kiln.quantize(model, [(x, x)])
+    assert torch.equal(x, before)
+    actual, expected = narrow(x.clone(), mask), model(x.clone(), mask)
+    assert distance(actual[0], expected[0]) < 0.02 and torch.equal(actual[1], expected[1])
+
+
 def test_weights_have_seven_bits_only_for_x86_without_vnni():
     def largest(target):
         narrow = torch_kiln.quantize(nn.Linear(8, 8), [torch.randn(2, 8)], target=target)

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "kiln/Conversion/Stablehlo.h"
 #include "kiln/Dialect/Torch/Torch.h"
 #include "kiln/IREE/Iree.h"
 

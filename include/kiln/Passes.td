@@ -77,6 +77,19 @@ def TranslateToTosa : Pass<"kiln-translate-to-tosa", "mlir::func::FuncOp"> {
   let dependentDialects = !listconcat(linalgDialects, ["mlir::tosa::TosaDialect"]);
 }
 
+def ConvertTorchForStablehlo : Pass<"kiln-convert-torch-for-stablehlo", "mlir::func::FuncOp"> {
+  let summary = "The first half of the way to StableHLO: its convolutions and scatters, and linalg for the rest";
+  let options = [Option<"checkValues", "check-values", "bool", "false", "Check and clamp indices">];
+  let dependentDialects = !listconcat(linalgDialects,
+      ["kiln::torch::TorchConversionDialect", "kiln::KilnDialect", "kiln::to_stablehlo::StablehloDialect"]);
+}
+
+def TranslateToStablehlo : Pass<"kiln-translate-to-stablehlo", "mlir::func::FuncOp"> {
+  let summary = "The second half of the way to StableHLO: compute each formula on whole tensors";
+  let options = [Option<"checkValues", "check-values", "bool", "false", "Keep run-time checks, as a last result">];
+  let dependentDialects = !listconcat(linalgDialects, ["kiln::to_stablehlo::StablehloDialect"]);
+}
+
 def ChooseTosaTarget : Pass<"kiln-choose-tosa-target", "mlir::ModuleOp"> {
   let summary = "Validate for the smallest TOSA target that has the given parts, and attach it";
   let options = [

@@ -123,17 +123,6 @@ static Scalar float32Sine(ImplicitLocOpBuilder &b, Scalar x, int quarters) {
   return (magnitude(x) < kInfinity).select(result, x.like(kNaN));
 }
 
-/// A minimax fit of erf(x) / x in x², good to 4e-7 in float32.
-static Scalar float32Erf(Scalar x) {
-  constexpr std::array kAbove{1.12837911,    0.190407708,    0.0527488925,
-                              0.00376567175, 0.000284884212, 2.05008087e-06};
-  constexpr std::array kBelow{1.0,          0.502077162,   0.114109628,
-                              0.0149693256, 0.00116254936, 3.80917263e-05};
-  Scalar size = magnitude(x), square = x * x;
-  Scalar result = size * fusedPolynomial(square, kAbove) / fusedPolynomial(square, kBelow);
-  return withSignOf(((size > 3.92) | (result > 1)).select(x.like(1), result), x);
-}
-
 /// IREE's own is up to five steps off near 1, which leaves nothing of the gradient 1 - tanh².
 static Scalar float32Tanh(Scalar x) {
   Scalar size = magnitude(x), square = x * x, isSmall = size < 0.8;

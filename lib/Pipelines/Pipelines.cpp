@@ -42,6 +42,11 @@ struct TosaOptions : PassPipelineOptions<TosaOptions> {
   }
 };
 
+struct StablehloOptions : PassPipelineOptions<StablehloOptions> {
+  Option<bool> checkValues{*this, "check-values", llvm::cl::desc("Keep run-time checks, as a last result")};
+  Option<bool> prepareWeights{*this, "prepare-weights", llvm::cl::desc("Move work on weights into @prepare, which stays linalg")};
+};
+
 struct CodegenOptions : PassPipelineOptions<CodegenOptions> {
   Option<bool> fromTosa{*this, "tosa", llvm::cl::desc("The input is TOSA")};
 };
@@ -99,6 +104,21 @@ static void buildTosaPipeline(OpPassManager &pm, const TosaOptions &options) {
   pm.addNestedPass<func::FuncOp>(createTranslateToTosa(options.translation()));
   pm.addPass(createChooseTosaTarget({options.version, llvm::to_vector(options.profiles),
                                      llvm::to_vector(options.extensions), options.level}));
+}
+
+static void buildStablehloPipeline(OpPassManager &pm, const StablehloOptions &options) {
+  pm.addPass(createInlinerPass());
+  pm.addNestedPass<func::FuncOp>(createCSEPass());
+  pm.addNestedPass<func::FuncOp>(createIntegerContractions());
+  pm.addNestedPass<func::FuncOp>(createFoldBatchNorm());
+  addCleanup(pm);
+  pm.addNestedPass<func::FuncOp>(createConvertTorchForStablehlo({options.checkValues}));
+  pm.addPass(createFuncBackendTypeConversion());
+  pm.addNestedPass<func::FuncOp>(createFinalizingBackendTypeConversion());
+  pm.addNestedPass<func::FuncOp>(createCSEPass());
+  if (options.prepareWeights)
+    pm.addPass(createHoistWeightWork({.keepViews = true, .keepHalves = true}));
+  pm.addNestedPass<func::FuncOp>(createTranslateToStablehlo({options.checkValues}));
 }
 
 static void addLinalgToRun(OpPassManager &pm) {
@@ -203,6 +223,7 @@ void registerPipelines() {
   PassPipelineRegistration<TosaOptions>(
       "torch-backend-to-tosa-backend-pipeline",
       "Lower the torch dialect to TOSA that is valid for a target", buildTosaPipeline);
+  PassPipelineRegistration<StablehloOptions>("torch-backend-to-stablehlo-backend-pipeline", "Lower the torch dialect to StableHLO", buildStablehloPipeline);
   PassPipelineRegistration<CodegenOptions>(
       "kiln-cpu-pipeline", "Lower torch or TOSA to IREE's input for a CPU", buildCpuPipeline);
   PassPipelineRegistration<CodegenOptions>(

@@ -56,6 +56,22 @@ Scalar widenBFloat16(ImplicitLocOpBuilder &b, Scalar x) {
   return bits.apply<arith::ShLIOp>(bits.like(16)).bitcast(b.getF32Type());
 }
 
+/// A minimax fit of erf(x) / x in x², good to 4e-7 in float32.
+Scalar float32Erf(Scalar x) {
+  constexpr std::array kAbove{1.12837911,    0.190407708,    0.0527488925,
+                              0.00376567175, 0.000284884212, 2.05008087e-06};
+  constexpr std::array kBelow{1.0,          0.502077162,   0.114109628,
+                              0.0149693256, 0.00116254936, 3.80917263e-05};
+  Scalar size = magnitude(x), square = x * x;
+  Scalar result = size * fusedPolynomial(square, kAbove) / fusedPolynomial(square, kBelow);
+  return withSignOf(((size > 3.92) | (result > 1)).select(x.like(1), result), x);
+}
+
+Scalar logarithm(Scalar x, double base) {
+  Scalar result = x.apply<math::LogOp>() * (1 / std::log(base)), whole = (result + 0.5).apply<math::FloorOp>();
+  return (magnitude(result - whole) < magnitude(whole) * (x.dtype().isF64() ? 0x1p-51 : 0x1p-22)).select(whole, result);
+}
+
 Scalar magnitude(Scalar x) { return x.apply<math::AbsFOp>(); }
 Scalar withSignOf(Scalar value, Scalar sign) { return value.apply<math::CopySignOp>(sign); }
 

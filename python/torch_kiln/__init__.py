@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from ._compiler.compile import compile
     from ._compiler.lower import lower
     from ._compiler.quantisation import quantize
+    from ._compiler.stablehlo import save_stablehlo
     from ._compiler.tosa import TosaTarget, save_tosa
     from ._compiler.training.step import compile_step
     from ._compiler.verify import verify
@@ -46,6 +47,7 @@ __all__ = [
     "quantize",
     "register_decomposition",
     "register_with_accelerate",
+    "save_stablehlo",
     "save_tosa",
     "verify",
 ]
@@ -61,6 +63,7 @@ _HOMES = {
     "register_decomposition": "._frontend.capture.first_trace",
     "Executable": "._runtime.executable",
     "TosaTarget": "._compiler.tosa",
+    "save_stablehlo": "._compiler.stablehlo",
     "save_tosa": "._compiler.tosa",
     "verify": "._compiler.verify",
 }

@@ -99,7 +99,7 @@ def test_the_make_fx_and_script_recipe(capsys):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"output_type": "stablehlo"}, "Use output_type='linalg'"),
+        ({"output_type": "mhlo"}, "use output_type='stablehlo'"),
         ({"backend": "MHLO"}, "Use output_type='linalg'"),
         ({"output_type": "onnx"}, "unknown output_type 'onnx'"),
         ({"output_type": "torch", "backend": "linalg"}, "contradicts"),

@@ -19,6 +19,9 @@ Scalar polynomial(Scalar x, int count, function_ref<double(int)> coefficient);
 Scalar fusedPolynomial(Scalar x, ArrayRef<double> coefficients);
 /// Unlike IREE's, it gives subnormal results.
 Scalar float32Exp(ImplicitLocOpBuilder &b, Scalar x);
+Scalar float32Erf(Scalar x);
+/// A logarithm that is whole where `x` is a power of `base`.
+Scalar logarithm(Scalar x, double base);
 /// These two work by bit operations.
 /// Without the check, a NaN must have no bits in its lower half.
 Scalar roundToBFloat16(ImplicitLocOpBuilder &b, Scalar x, bool checksNaN = true);

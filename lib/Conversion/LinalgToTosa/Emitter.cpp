@@ -4,42 +4,6 @@
 
 namespace kiln::to_tosa {
 
-Ints naturalOrder(int64_t rank) { return llvm::to_vector(llvm::seq(rank)); }
-
-static Shape inOrder(const Shape &shape, ArrayRef<int64_t> order) {
-  return llvm::map_to_vector<4>(order, [&](int64_t dim) { return shape[dim]; });
-}
-
-/// The dimensions of `order` that have more than one element.
-static Ints significant(const Shape &shape, ArrayRef<int64_t> order) {
-  return llvm::filter_to_vector(order, [&](int64_t dim) { return !shape[dim].is(1); });
-}
-
-static bool areSame(const Shape &lhs, const Shape &rhs) {
-  return llvm::equal(lhs, rhs,
-                     [](const Size &left, const Size &right) { return left.sameAs(right); });
-}
-
-Array Array::moved(ArrayRef<int64_t> targets, int64_t newRank) const {
-  Array result{value, held, Shape(newRank, 1), {}};
-  for (int64_t dim : order) {
-    if (targets[dim] >= 0) {
-      result.shape[targets[dim]] = shape[dim];
-      result.order.push_back(targets[dim]);
-    }
-  }
-  for (int64_t dim : llvm::seq(newRank))
-    if (!llvm::is_contained(result.order, dim))
-      result.order.insert(llvm::find_if(result.order, [&](int64_t other) { return other > dim; }),
-                          dim);
-  return result;
-}
-
-void Emitter::refuse(const Twine &reason) {
-  if (refusal.empty())
-    refusal = reason.str();
-}
-
 Value Emitter::shapeOp(StringRef name, int64_t rank, ValueRange operands,
                        ArrayRef<NamedAttribute> attributes) {
   return OpBuilder::create(getLoc(), getStringAttr("tosa." + name), operands,
@@ -113,59 +77,23 @@ Value Emitter::shapeValue(ArrayRef<Size> sizes) {
                  llvm::map_to_vector(sizes, [&](const Size &size) { return shapeValue(size); }));
 }
 
-Array Emitter::op(StringRef name, Type element, const Shape &shape, ArrayRef<int64_t> order,
-                  ValueRange operands, ArrayRef<NamedAttribute> attributes) {
-  Shape held = inOrder(shape, order);
-  Type type = RankedTensorType::get(staticShape(held), element);
-  Operation *created =
-      OpBuilder::create(getLoc(), getStringAttr("tosa." + name), operands, type, attributes);
-  return {created->getResult(0), held, shape, Ints(order)};
+NamedAttribute Emitter::permutation(ArrayRef<int64_t> dims) {
+  return {"perms", getDenseI32ArrayAttr(llvm::to_vector_of<int32_t>(dims))};
 }
 
-Value Emitter::reshaped(Value value, const Shape &from, const Shape &to) {
-  if (areSame(from, to))
-    return value;
+Value Emitter::reshaped(Value value, const Shape &shape) {
   if (DenseElementsAttr elements;
-      matchPattern(value, m_Constant(&elements)) && ShapedType::isStaticShape(staticShape(to)))
-    return constant(elements.reshape(elements.getType().clone(staticShape(to)))).value;
-  return op("reshape", getElementTypeOrSelf(value), to, naturalOrder(std::ssize(to)),
-            {value, shapeValue(to)})
+      matchPattern(value, m_Constant(&elements)) && ShapedType::isStaticShape(staticShape(shape)))
+    return constant(elements.reshape(elements.getType().clone(staticShape(shape)))).value;
+  return op("reshape", getElementTypeOrSelf(value), shape, naturalOrder(std::ssize(shape)),
+            {value, shapeValue(shape)})
       .value;
-}
-
-Value Emitter::stored(const Array &x, ArrayRef<int64_t> order) {
-  Ints from = significant(x.shape, x.order), to = significant(x.shape, order);
-  if (from == to)
-    return reshaped(x.value, x.held, inOrder(x.shape, order));
-  // Dimensions of size 1 stay, to save reshapes, unless they push the rank past TOSA's limit.
-  if (x.rank() <= kHighestRank && std::ssize(order) == x.rank())
-    std::tie(from, to) = std::pair(x.order, Ints(order));
-  SmallVector<int32_t> permutation;
-  for (int64_t dim : to)
-    permutation.push_back(static_cast<int32_t>(llvm::find(from, dim) - from.begin()));
-  Array result =
-      op("transpose", x.element(), x.shape, to, reshaped(x.value, x.held, inOrder(x.shape, from)),
-         {{"perms", getDenseI32ArrayAttr(permutation)}});
-  return reshaped(result.value, result.held, inOrder(x.shape, order));
 }
 
 Array Emitter::constant(ElementsAttr elements) {
   ArrayRef<int64_t> sizes = elements.getShapedType().getShape();
   return op("const", elements.getElementType(), Shape(sizes.begin(), sizes.end()),
             naturalOrder(std::ssize(sizes)), {}, {{"values", elements}});
-}
-
-Array Emitter::splat(TypedAttr element, int64_t rank) {
-  return constant(DenseElementsAttr::get(RankedTensorType::get(Ints(rank, 1), element.getType()),
-                                         Attribute(element)));
-}
-
-Array Emitter::like(const Array &x, double number) {
-  Type element = x.element();
-  return splat(element.isInteger()
-                   ? TypedAttr(getIntegerAttr(element, static_cast<int64_t>(number)))
-                   : getFloatAttr(element, number),
-               x.rank());
 }
 
 Array Emitter::iota(const Size &size) {
@@ -188,22 +116,15 @@ Array Emitter::iota(const Size &size) {
   return slice(reshape(sum, {product(sum.shape)}), {0}, {size});
 }
 
-Array Emitter::count(const Size &size) {
+Array Emitter::sizeOf(tensor::DimOp dim) {
+  Size size(*this, dim);
   return reduce("reduce_sum", broadcast(splat(getI32IntegerAttr(1), 1), {size}), 0).moved(-1, 0);
 }
 
 Array Emitter::map(StringRef name, ArrayRef<Array> operands, Type element,
                    ArrayRef<NamedAttribute> attributes) {
-  // The largest operand keeps its order, and the others follow it.
-  const Array *lead = llvm::max_element(operands, [](const Array &lhs, const Array &rhs) {
-    return significant(lhs.shape, lhs.order).size() < significant(rhs.shape, rhs.order).size();
-  });
-  Shape shape = lead->shape;
-  for (const Array &operand : operands)
-    for (auto [size, own] : llvm::zip(shape, operand.shape))
-      if (size.is(1) || (own.isStatic() && !own.is(1)))
-        size = own;
-  Ints order = lead->rank() <= kHighestRank ? lead->order : significant(shape, lead->order);
+  auto [shape, whole] = layoutOf(operands);
+  Ints order = std::ssize(shape) <= kHighestRank ? whole : significant(shape, whole);
   auto values =
       llvm::map_to_vector(operands, [&](const Array &operand) { return stored(operand, order); });
   // MLIR folds x * 0 to 0 even if x is NaN, unless the zero is hidden.
@@ -213,10 +134,10 @@ Array Emitter::map(StringRef name, ArrayRef<Array> operands, Type element,
   if (name == "mul")
     values.push_back(splat(getI8IntegerAttr(0), 1).value);
   if (name == "negate")
-    values.append(2, splat(getZeroAttr(lead->element()), 1).value);
+    values.append(2, splat(getZeroAttr(operands[0].element()), 1).value);
   Array result =
       op(name, element ? element : operands.back().element(), shape, order, values, attributes);
-  result.order = lead->order;
+  result.order = whole;
   return result;
 }
 
@@ -232,20 +153,6 @@ Array Emitter::convert(const Array &x, Type element) {
   if (!from.isInteger() && !element.isInteger() && !from.isF32() && !element.isF32())
     return convert(convert(x, getF32Type()), element);
   return map("cast", x, element);
-}
-
-Array Emitter::reshape(const Array &x, const Shape &shape) {
-  Ints from = significant(x.shape, naturalOrder(x.rank())),
-       to = significant(shape, naturalOrder(std::ssize(shape)));
-  if (areSame(inOrder(x.shape, from), inOrder(shape, to))) {
-    Ints targets(x.rank(), -1);
-    for (auto [dim, target] : llvm::zip(from, to))
-      targets[dim] = target;
-    return x.moved(targets, std::ssize(shape));
-  }
-  if (significant(x.shape, x.order) == from)
-    return {x.value, x.held, shape, naturalOrder(std::ssize(shape))};
-  return {natural(x), x.shape, shape, naturalOrder(std::ssize(shape))};
 }
 
 Array Emitter::broadcast(const Array &x, const Shape &shape) {
@@ -337,13 +244,7 @@ Array Emitter::concat(ArrayRef<Array> pieces, int64_t dim) {
                    concat(pieces.drop_front(pieces.size() / 2), dim)},
                   dim);
   const Array &lead = pieces.front();
-  Shape shape = lead.shape;
-  shape[dim] = 0;
-  SmallVector<Value> values;
-  for (const Array &piece : pieces) {
-    shape[dim] = shape[dim] + piece.shape[dim];
-    values.push_back(stored(piece, lead.order));
-  }
+  auto [shape, values] = joined(pieces, dim);
   return op(
       "concat", lead.element(), shape, lead.order, values,
       {{"axis", getI32IntegerAttr(static_cast<int>(invertPermutationVector(lead.order)[dim]))}});
@@ -358,27 +259,6 @@ Array Emitter::reduce(StringRef name, const Array &x, int64_t dim) {
          {{"axis", getI32IntegerAttr(static_cast<int>(llvm::find(order, dim) - order.begin()))}});
   result.order = x.order;
   return result;
-}
-
-Array Emitter::grouped(const Array &x, ArrayRef<Ints> groups) {
-  Ints order;
-  Shape sizes;
-  for (const Ints &group : groups) {
-    llvm::append_range(order, group);
-    sizes.push_back(product(inOrder(x.shape, group)));
-  }
-  if (significant(x.shape, x.order) == significant(x.shape, order))
-    return {x.value, x.held, sizes, naturalOrder(std::ssize(sizes))};
-  return {stored(x, order), inOrder(x.shape, order), sizes, naturalOrder(std::ssize(sizes))};
-}
-
-Array Emitter::ungrouped(const Array &x, ArrayRef<Ints> groups, const Shape &sizes) {
-  Ints dims;
-  for (const Ints &group : groups)
-    llvm::append_range(dims, group);
-  Shape shape = inOrder(sizes, dims);
-  return Array{x.value, x.held, shape, naturalOrder(std::ssize(shape))}.moved(dims,
-                                                                              std::ssize(sizes));
 }
 
 } // namespace kiln::to_tosa

@@ -1,44 +1,19 @@
-// A linalg.generic, computed for all iterations at once.
+// A formula's gathers and reductions in TOSA.
+#include "kiln/Conversion/WholeTensors/Formula.h"
 #include "Translator.h"
 
 namespace kiln::to_tosa {
 
-class Translator::Formula {
+class Translator::Formula : public whole::Formula {
 public:
-  Formula(Translator &b, linalg::GenericOp generic)
-      : b(b), generic(generic), rank(generic.getNumLoops()) {
-    extents.resize(rank);
-    for (OpOperand &operand : generic->getOpOperands()) {
-      Shape sizes = b.views.shape(operand.get());
-      for (auto [index, size] :
-           llvm::zip(generic.getMatchingIndexingMap(&operand).getResults(), sizes))
-        if (auto loop = dyn_cast<AffineDimExpr>(index))
-          extents[loop.getPosition()] = size;
-    }
+  Formula(Translator &b, linalg::GenericOp generic) : whole::Formula(b, generic), b(b) {
     if (rank > kHighestRank)
       mergeWindow();
   }
 
-  // The loops of the result come first, in order, and then those of the reduction.
-  Array evaluate() {
-    Value yielded = generic.getBody()->getTerminator()->getOperand(0);
-    int64_t kept = generic.getNumParallelLoops();
-    Array result = kept == rank ? at(yielded) : reduction(yielded, kept);
-    Ints targets = naturalOrder(kept);
-    targets.resize(rank, -1);
-    return b.broadcast(result.moved(targets, kept), Shape(extents.begin(), extents.begin() + kept));
-  }
-
 private:
-  /// One index into a tensor: a plain loop, or anything computed.
-  struct Index {
-    std::optional<int64_t> loop;
-    Array computed;
-  };
-
   /// Makes the loops over a window one, so that a 3-D pooling stays within TOSA's ranks.
   void mergeWindow() {
-    int64_t kept = generic.getNumParallelLoops();
     for (OpOperand *input : generic.getDpsInputOperands())
       if (AffineMap map = generic.getMatchingIndexingMap(input);
           generic.payloadUsesValueFromOperand(input))
@@ -50,126 +25,31 @@ private:
     window.assign(extents.begin() + kept, extents.end());
     std::fill(extents.begin() + kept, extents.end(), 1);
     extents[kept] = product(window);
+    plainLoops = kept;
   }
 
-  Array loopIndex(int64_t loop) {
-    int64_t first = rank - std::ssize(window);
+  Array loopIndex(int64_t loop) override {
+    int64_t first = plainLoops;
     if (loop < first)
-      return b.iota(extents[loop]).moved(loop, rank);
+      return whole::Formula::loopIndex(loop);
     Array offsets =
         b.broadcast(b.iota(window[loop - first]).moved(loop - first, std::ssize(window)), window);
     return b.reshape(offsets, {extents[first]}).moved(first, rank);
   }
 
-  Array at(Value scalar) {
-    if (auto known = fields.find(scalar); known != fields.end())
-      return known->second;
-    Array field = compute(scalar);
-    return fields[scalar] = field;
-  }
-
-  Array compute(Value scalar) {
-    if (scalar.getParentBlock() != generic.getBody() || matchPattern(scalar, m_Constant()))
-      return b.arrayOf(scalar).moved({}, rank);
-    if (auto argument = dyn_cast<BlockArgument>(scalar))
-      return input(generic.getMatchingOpOperand(argument));
-    if (auto loop = scalar.getDefiningOp<linalg::IndexOp>())
-      return loopIndex(static_cast<int64_t>(loop.getDim()));
-    if (auto read = scalar.getDefiningOp<tensor::ExtractOp>())
-      return gather(b.arrayOf(read.getTensor()),
-                    llvm::map_to_vector<4>(read.getIndices(), [&](Value index) {
-                      auto loop = index.getDefiningOp<linalg::IndexOp>();
-                      return loop && static_cast<int64_t>(loop.getDim()) < rank - std::ssize(window)
-                                 ? Index{loop.getDim(), {}}
-                                 : Index{{}, atIndex(index)};
-                    }));
-    return b.scalarOp(scalar.getDefiningOp(), [&](Value operand) { return at(operand); });
-  }
-
   /// An index that a rule has widened from int32 need not be.
-  Array atIndex(Value index) {
+  Array atIndex(Value index) override {
     auto cast = index.getDefiningOp<arith::IndexCastOp>();
     auto widening = cast ? cast.getIn().getDefiningOp<arith::ExtSIOp>() : nullptr;
     return widening ? b.convert(at(widening.getIn()), b.getI32Type()) : at(index);
   }
 
-  Array affine(AffineExpr expression) {
-    if (auto loop = dyn_cast<AffineDimExpr>(expression))
-      return loopIndex(loop.getPosition());
-    if (auto constant = dyn_cast<AffineConstantExpr>(expression))
-      return b.splat(b.getI32IntegerAttr(static_cast<int32_t>(constant.getValue())), rank);
-    auto binary = cast<AffineBinaryOpExpr>(expression);
-    return b.map(binary.getKind() == AffineExprKind::Add ? "add" : "mul",
-                 {affine(binary.getLHS()), affine(binary.getRHS())});
-  }
-
-  Array input(OpOperand *operand) {
-    Array source = b.arrayOf(operand->get());
-    AffineMap map = generic.getMatchingIndexingMap(operand);
-    SmallVector<Index, 4> indices;
-    Ints targets;
-    bool isWindow = !map.isProjectedPermutation(/*allowZeroInResults=*/true);
-    for (AffineExpr expression : map.getResults()) {
-      auto loop = dyn_cast<AffineDimExpr>(expression);
-      targets.push_back(loop ? int64_t{loop.getPosition()} : -1);
-      if (isWindow)
-        indices.push_back(loop ? Index{loop.getPosition(), {}} : Index{{}, affine(expression)});
-    }
-    return isWindow ? gather(source, indices) : source.moved(targets, rank);
-  }
-
-  // tosa.gather takes values [N, K, C] and indices [N, W]. The computed indices select within K.
-  // A dimension read by a plain loop belongs to N if they depend on that loop, and to C if not.
-  Array gather(Array source, ArrayRef<Index> indices) {
-    Ints batchDims, pickedDims, channelDims, batchLoops, pickLoops, channelLoops, plainLoops;
-    Shape used = source.shape;
-    Array flat;
-    for (auto [dim, index] : llvm::zip(naturalOrder(source.rank()), indices)) {
-      // Reading the first of several elements needs no slice.
-      bool readsFirst = index.loop && extents[*index.loop].is(1) && !source.shape[dim].is(1);
-      if (index.loop && !readsFirst && !llvm::is_contained(plainLoops, *index.loop)) {
-        plainLoops.push_back(*index.loop);
-        used[dim] = extents[*index.loop];
-        continue;
-      }
-      pickedDims.push_back(dim);
-      if (source.shape[dim].is(1))
-        continue;
-      Array next = index.loop ? loopIndex(*index.loop) : index.computed;
-      flat =
-          flat.value ? b.map("add", {b.map("mul", {flat, size(source.shape[dim])}), next}) : next;
-    }
-    Ints targets(source.rank(), -1);
-    for (int64_t dim : llvm::seq(source.rank())) {
-      if (llvm::is_contained(pickedDims, dim))
-        continue;
-      int64_t loop = targets[dim] = *indices[dim].loop;
-      bool isBatch = flat.value && !flat.shape[loop].is(1);
-      (isBatch ? batchDims : channelDims).push_back(dim);
-      (isBatch ? batchLoops : channelLoops).push_back(loop);
-    }
-    source = b.slice(source, Shape(source.rank(), 0), used);
-    if (!flat.value)
-      return source.moved(targets, rank);
-    for (int64_t loop : llvm::seq(rank))
-      if (!llvm::is_contained(plainLoops, loop) && !flat.shape[loop].is(1))
-        pickLoops.push_back(loop);
-
-    Type element = source.element();
-    Array values = b.grouped(element.isInteger(1) ? b.convert(source, b.getI8Type()) : source,
-                             {batchDims, pickedDims, channelDims});
-    Array picks =
-        b.grouped(element.isInteger(64) ? b.convert(flat, element) : flat, {batchLoops, pickLoops});
-    Array result =
-        b.op("gather", values.element(), {values.shape[0], picks.shape[1], values.shape[2]},
-             {0, 1, 2}, {b.natural(values), b.natural(picks)});
-    return ungrouped(b.convert(result, element), {batchLoops, pickLoops, channelLoops}, extents);
-  }
-
-  Array size(const Size &size) {
-    return size.isStatic()
-               ? b.splat(b.getI32IntegerAttr(static_cast<int32_t>(size.staticValue())), rank)
-               : b.arrayOf(size.dynamicValue()).moved({}, rank);
+  Array gatherRows(const Array &values, const Array &picks) override {
+    Type element = values.element();
+    Array bytes = element.isInteger(1) ? b.convert(values, b.getI8Type()) : values;
+    Array result = b.op("gather", bytes.element(), {values.shape[0], picks.shape[1], values.shape[2]}, {0, 1, 2},
+                        {b.natural(bytes), b.natural(element.isInteger(64) ? b.convert(picks, element) : picks)});
+    return b.convert(result, element);
   }
 
   /// A factor of tosa.matmul: a float, or an int8 less its zero point.
@@ -200,13 +80,8 @@ private:
     Shape sizes = lhs.shape;
     for (int64_t loop : columns)
       sizes[loop] = rhs.shape[loop];
-    auto whole = [&](const Array &x) {
-      Shape shape = x.shape;
-      shape[depth] = extents[depth];
-      return b.broadcast(x, shape);
-    };
-    lhs = b.grouped(whole(lhs), {batch, rows, {depth}});
-    rhs = b.grouped(whole(rhs), {batch, {depth}, columns});
+    lhs = b.grouped(alongReduction(lhs), {batch, rows, {depth}});
+    rhs = b.grouped(alongReduction(rhs), {batch, {depth}, columns});
     Type sum = lhs.element().isInteger() ? b.getI32Type() : lhs.element();
     return ungrouped(b.op("matmul", sum, {lhs.shape[0], lhs.shape[1], rhs.shape[2]}, {0, 1, 2},
                           {b.natural(lhs), b.natural(rhs), b.splat(left.zero, 1).value,
@@ -233,13 +108,7 @@ private:
   }
 
   /// Rules start a reduction from the identity of its op, so that value is not needed.
-  Array reduction(Value yielded, int64_t kept) {
-    Value accumulator = generic.getBody()->getArguments().back();
-    Operation *combine = yielded.getDefiningOp();
-    // Where the terms are constant, the step may have folded to one of its operands.
-    if (!combine || !llvm::is_contained(combine->getOperands(), accumulator))
-      return at(yielded);
-    Value term = combine->getOperand(combine->getOperand(0) == accumulator);
+  Array reduction(Operation *combine, Value term) override {
     Operation *product = term.getDefiningOp();
     if (isa_and_nonnull<arith::MulFOp, arith::MulIOp>(product) &&
         isa<arith::AddFOp, arith::AddIOp>(combine) && kept + 1 == rank)
@@ -247,10 +116,7 @@ private:
           left && right)
         return matmul(*left, *right, kept);
 
-    Array terms = at(term);
-    Shape shape = terms.shape;
-    std::copy(extents.begin() + kept, extents.end(), shape.begin() + kept);
-    terms = b.broadcast(terms, shape);
+    Array terms = alongReduction(at(term));
     Type element = terms.element();
     StringRef kind = combine->getName().stripDialect();
     StringRef name =
@@ -271,12 +137,8 @@ private:
   }
 
   Translator &b;
-  linalg::GenericOp generic;
-  int64_t rank;
-  Shape extents;
   /// The extents of the last loops, if they have been merged.
   Shape window;
-  DenseMap<Value, Array> fields;
 };
 
 Array Translator::formula(linalg::GenericOp generic) { return Formula(*this, generic).evaluate(); }

@@ -184,19 +184,9 @@ private:
                     Indices{shape[0]} + Indices(ones.size(), 1) + shape.slice(2) + shape[1]};
     llvm::append_range(sliding.stride, window.stride);
     llvm::append_range(sliding.dilation, window.dilation);
-    // Padding that is negative or dynamic cannot be the op's own.
-    Indices low(input.rank(), 0), high = low;
-    for (int64_t dim = 2; dim < input.rank(); ++dim) {
-      Size reach = (shape[dim] - 1) * window.stride[dim - 2] + window.span(dim - 2);
-      Size after = reach - before[dim] - input.size(dim);
-      for (auto [amount, apart] :
-           {std::pair(before[dim], &low[dim]), std::pair(after, &high[dim])}) {
-        bool isOwn = amount.staticValue() >= 0;
-        sliding.pad.push_back(isOwn ? amount.staticValue() : 0);
-        *apart = isOwn ? 0 : amount;
-      }
-    }
-    sliding.input = channelsLast(pad(input, low, high, padding));
+    auto [padded, amounts] = padForWindow(input, window, before, shape, padding);
+    llvm::append_range(sliding.pad, amounts);
+    sliding.input = channelsLast(padded);
     return sliding;
   }
 

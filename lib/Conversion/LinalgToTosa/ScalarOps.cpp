@@ -45,12 +45,6 @@ static Scalar power(Scalar x, Scalar y) {
       x, y, isRegular.select(regular, (base.apply<math::LogOp>() * y).apply<math::ExpOp>()));
 }
 
-/// A logarithm that is whole where `x` is a power of `base`.
-static Scalar logarithm(Scalar x, double base) {
-  Scalar result = x.apply<math::LogOp>() * (1 / std::log(base)), whole = floor(result + 0.5);
-  return (magnitude(result - whole) < magnitude(whole) * 0x1p-22).select(whole, result);
-}
-
 /// TOSA casts int64 only to and from int32, so wide values go in parts.
 static Scalar wideToFloat(Scalar x, Type type, Type int32) {
   // Parts of one sign cannot cancel, in whatever order a device adds them.
@@ -200,7 +194,7 @@ Array Translator::floatOp(Operation *op, function_ref<Array(Value)> operand) {
           .Case("negf", "negate")
           .Default("");
   if (name.empty())
-    refuse("TOSA has nothing for " + op->getName().getStringRef());
+    refuseOp(op);
   return name.empty() ? x() : map(name, llvm::map_to_vector<3>(op->getOperands(), operand));
 }
 
@@ -288,7 +282,7 @@ Array Translator::integerOp(Operation *op, SmallVector<Array, 3> operands) {
                              .Cases({"minsi", "minui"}, "minimum")
                              .Default("");
   if (translated.empty())
-    refuse("TOSA has nothing for " + op->getName().getStringRef());
+    refuseOp(op);
   return convert(translated.empty() ? x : map(translated, operands), result);
 }
 

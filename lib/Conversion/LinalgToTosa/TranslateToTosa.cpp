@@ -119,18 +119,6 @@ struct TranslateToTosa : impl::TranslateToTosaBase<TranslateToTosa> {
     return blamed.empty();
   }
 
-  void prepare(func::FuncOp function) {
-    IRRewriter rewriter(&getContext());
-    function.walk([&](Operation *op) {
-      rewriter.setInsertionPoint(op);
-      if (isa<linalg::MatmulOp, linalg::BatchMatmulOp>(op))
-        (void)linalg::generalizeNamedOp(rewriter, cast<linalg::LinalgOp>(op));
-      else if (isa<cf::AssertOp>(op) && !checkValues)
-        op->erase();
-    });
-    eraseDeadOps(function);
-  }
-
   /// Takes the place of an input, whose type may be wider than TOSA's.
   static void enter(Translator &b, Value input) {
     auto type = dyn_cast<RankedTensorType>(input.getType());
@@ -204,7 +192,7 @@ struct TranslateToTosa : impl::TranslateToTosaBase<TranslateToTosa> {
     if (function.isExternal() || function->hasAttr(kPrepareAttribute))
       return;
     blamed.clear();
-    prepare(function);
+    whole::prepareOps(function, checkValues);
     if (!checkTypes(function))
       return;
 

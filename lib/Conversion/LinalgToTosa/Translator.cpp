@@ -11,76 +11,14 @@ Type Translator::storageOf(Type type) {
   return element.isF64() ? getF32Type() : element;
 }
 
-void Translator::bind(Value original, Value translated) {
-  bool isTensor = isa<TensorType>(original.getType());
-  Shape shape = isTensor ? shapeOf(*this, original) : Shape();
-  for (auto [size, known] : llvm::zip(shape, cast<ShapedType>(translated.getType()).getShape()))
-    if (ShapedType::isStatic(known))
-      size = known;
-  arrays[original] = wrap(translated, shape);
-}
-
-Shape Translator::sizesOf(ArrayRef<OpFoldResult> mixed) {
-  return llvm::map_to_vector<4>(mixed, [&](OpFoldResult size) {
-    return isa<Value>(size) ? Size(*this, cast<Value>(size)) : Size(*getConstantIntValue(size));
-  });
-}
-
-Array Translator::constantOf(Attribute value, Type type) {
-  Type storage = storageOf(type);
-  if (!isa<ElementsAttr>(value)) {
-    Type element = type.isIndex() ? getI64Type() : type;
-    value = DenseElementsAttr::get(
-        RankedTensorType::get({}, element),
-        type.isIndex() ? getI64IntegerAttr(cast<IntegerAttr>(value).getInt()) : value);
+/// Only an op that is TOSA already.
+Array Translator::otherOp(Operation *op) {
+  if (!isa_and_nonnull<tosa::TosaDialect>(op->getDialect())) {
+    if (isa<linalg::LinalgOp>(op))
+      refuse("TOSA convolves only floats and quantised int8");
+    refuseOp(op);
+    return splat(getI32IntegerAttr(0), 0);
   }
-  auto elements = cast<ElementsAttr>(value);
-  if (elements.getElementType() == storage)
-    return constant(elements);
-  if (DenseElementsAttr dense = torch::denseValues(elements))
-    elements = dense;
-  if (auto integers = dyn_cast<DenseIntElementsAttr>(elements))
-    return constant(
-        integers.mapValues(storage, [](const APInt &number) { return number.truncSSat(32); }));
-  if (auto floats = dyn_cast<DenseFPElementsAttr>(elements))
-    return constant(floats.mapValues(storage, [](const APFloat &number) {
-      return APFloat(static_cast<float>(number.convertToDouble())).bitcastToAPInt();
-    }));
-  refuse("a 64-bit constant whose data is missing cannot be narrowed");
-  return constant(elements);
-}
-
-// Numbers are translated when something uses them as data; sizes mostly never are.
-Array Translator::arrayOf(Value value) {
-  if (auto known = arrays.find(value); known != arrays.end())
-    return known->second;
-  Operation *op = value.getDefiningOp();
-  if (Attribute constant; matchPattern(value, m_Constant(&constant)))
-    return constantOf(constant, value.getType());
-  Array array;
-  if (!op) {
-    refuse("TOSA has no number arguments; pass a tensor");
-    array = splat(getZeroAttr(storageOf(value.getType())), 0);
-  } else if (isa<tensor::DimOp>(op)) {
-    array = count(Size(*this, value));
-  } else if (auto read = dyn_cast<tensor::ExtractOp>(op)) {
-    array = reshape(arrayOf(read.getTensor()), {});
-  } else if (isa<tensor::EmptyOp, linalg::FillOp>(op)) {
-    Shape shape = views.shape(value);
-    Array element = isa<linalg::FillOp>(op) ? arrayOf(op->getOperand(0))
-                                            : splat(getZeroAttr(storageOf(value.getType())), 0);
-    return broadcast(element.moved({}, std::ssize(shape)), shape);
-  } else if (op->hasTrait<OpTrait::Elementwise>()) {
-    array = scalarOp(op, [&](Value operand) { return arrayOf(operand); });
-  } else {
-    refuse("TOSA has nothing for " + op->getName().getStringRef());
-    array = splat(getZeroAttr(storageOf(value.getType())), 0);
-  }
-  return arrays[value] = array;
-}
-
-/// An op that is TOSA already.
-Array Translator::nativeOp(Operation *op) {
   Type element = storageOf(op->getResult(0).getType());
   if (auto product = dyn_cast<tosa::MulOp>(op)) {
     Array result = map("mul", {arrayOf(product.getInput1()), arrayOf(product.getInput2())});
@@ -104,43 +42,6 @@ Array Translator::nativeOp(Operation *op) {
     operands.push_back(result(operand));
   return Emitter::op(op->getName().stripDialect(), element, shape, order, operands,
                      op->getAttrDictionary().getValue());
-}
-
-Array Translator::tensorOp(Operation *op) {
-  // An op without operands is refused below.
-  Array source =
-      op->getNumOperands() > 0 ? arrayOf(op->getOperand(0)) : splat(getI32IntegerAttr(0), 0);
-  return TypeSwitch<Operation *, Array>(op)
-      .Case([&](linalg::TransposeOp transpose) {
-        return source.permuted(transpose.getPermutation());
-      })
-      .Case<tensor::ExpandShapeOp, tensor::CollapseShapeOp>(
-          [&](Operation *) { return reshape(source, views.shape(op->getResult(0))); })
-      .Case([&](tensor::CastOp cast) {
-        for (auto [size, declared] : llvm::zip(source.shape, cast.getType().getShape()))
-          if (ShapedType::isStatic(declared))
-            size = declared;
-        return source;
-      })
-      .Case([&](tensor::ExtractSliceOp part) {
-        return stridedSlice(source, sizesOf(part.getMixedOffsets()), sizesOf(part.getMixedSizes()),
-                            sizesOf(part.getMixedStrides()));
-      })
-      .Case([&](tensor::PadOp padding) {
-        return pad(source, sizesOf(padding.getMixedLowPad()), sizesOf(padding.getMixedHighPad()),
-                   arrayOf(padding.getConstantPaddingValue()));
-      })
-      .Case([&](tensor::ConcatOp joined) {
-        return concat(
-            llvm::map_to_vector<4>(joined.getInputs(), [&](Value input) { return arrayOf(input); }),
-            static_cast<int64_t>(joined.getDim()));
-      })
-      .Default([&](Operation *) {
-        refuse(isa<linalg::LinalgOp>(op)
-                   ? "TOSA convolves only floats and quantised int8"
-                   : "TOSA has nothing for " + op->getName().getStringRef().str());
-        return source;
-      });
 }
 
 // TOSA's regions see only their own arguments, so what they use from outside is passed in.
@@ -211,28 +112,6 @@ void Translator::check(cf::AssertOp original) {
   Value holds = arith::CmpIOp::create(*this, arith::CmpIPredicate::eq,
                                       tensor::ExtractOp::create(*this, flag), zero);
   cf::AssertOp::create(*this, holds, original.getMsg());
-}
-
-void Translator::translate(Operation *op) {
-  bool isDeferred = isa<tensor::EmptyOp, linalg::FillOp>(op) ||
-                    op->hasTrait<OpTrait::ConstantLike>() ||
-                    llvm::none_of(op->getResultTypes(), llvm::IsaPred<TensorType>);
-  setLoc(op->getLoc());
-  Array array;
-  if (isa<scf::IfOp, scf::WhileOp>(op))
-    controlFlow(op);
-  else if (auto assertion = dyn_cast<cf::AssertOp>(op))
-    check(assertion);
-  else if (auto generic = dyn_cast<linalg::GenericOp>(op))
-    array = formula(generic);
-  else if (isa_and_nonnull<tosa::TosaDialect>(op->getDialect()) && !isDeferred)
-    array = nativeOp(op);
-  else if (!isDeferred)
-    array = tensorOp(op);
-  if (array.value)
-    arrays[op->getResult(0)] = array;
-  if (!refusal.empty() && !refused)
-    refused = op;
 }
 
 } // namespace kiln::to_tosa

@@ -1,5 +1,4 @@
-// Translates the linalg, tensor and scf ops that rules build into TOSA. A scalar in
-// a formula becomes an array with one dimension for each loop.
+// What the translation of whole tensors does for TOSA in particular.
 #pragma once
 
 #include "Emitter.h"
@@ -41,39 +40,22 @@ void scaleDivisors(func::FuncOp function);
 
 class Translator : public Emitter {
 public:
-  Translator(MLIRContext *context, bool hasInt64)
-      : Emitter(context), views(*this), hasInt64(hasInt64) {}
+  Translator(MLIRContext *context, bool hasInt64) : Emitter(context), hasInt64(hasInt64) {}
 
-  /// The type in which TOSA holds values of a builtin type.
-  Type storageOf(Type type);
-  Array arrayOf(Value value) override;
-  void bind(Value original, Value translated);
-
-  /// Builds the replacement of `op` at the insertion point.
-  void translate(Operation *op);
-  /// The value that `original` has become, in its natural order.
-  Value result(Value original) { return natural(arrayOf(original)); }
-  /// The op that `refusal` is about.
-  Operation *refused = nullptr;
+  Type storageOf(Type type) override;
+  Array scalarOp(Operation *op, function_ref<Array(Value)> operand) override;
 
 private:
   class Formula;
-  Array tensorOp(Operation *op);
-  Array nativeOp(Operation *op);
-  Array formula(linalg::GenericOp generic);
-  Array constantOf(Attribute value, Type type);
-  /// An arith or math op, given how to get its operands.
-  Array scalarOp(Operation *op, function_ref<Array(Value)> operand);
+  Array formula(linalg::GenericOp generic) override;
+  Array otherOp(Operation *op) override;
+  void controlFlow(Operation *op) override;
+  void check(cf::AssertOp original) override;
   Array integerOp(Operation *op, SmallVector<Array, 3> operands);
   Array wrappingAdd(const Array &x, const Array &y);
   Array floatOp(Operation *op, function_ref<Array(Value)> operand);
-  void controlFlow(Operation *op);
-  void check(cf::AssertOp original);
-  Shape sizesOf(ArrayRef<OpFoldResult> mixed);
 
-  Views views;
   bool hasInt64;
-  DenseMap<Value, Array> arrays;
 };
 
 } // namespace kiln::to_tosa

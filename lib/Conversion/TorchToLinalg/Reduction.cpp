@@ -98,7 +98,7 @@ static Lowered scan(Builder &b, const Tensor &input, const Dims &dims, Combine c
   if (dims.empty())
     return b.convert(partial, b.resultDtype());
   int64_t dim = dims[0];
-  if (Target::isForCpu(b.replaced()) && !partial.isEmpty() && !torch::isBool(partial.dtype()))
+  if (b.scansWhole(input.size(dim)) && !partial.isEmpty() && !torch::isBool(partial.dtype()))
     return b.convert(wholeScan(b, partial, dim, combine == multiply), b.resultDtype());
   auto widenSpan = [&](const Tensor &x, const Size &span) {
     return b.generate(x.shape(), x.dtype(), [&](const Indices &at) {

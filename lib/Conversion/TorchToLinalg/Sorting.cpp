@@ -140,13 +140,17 @@ static Lowered wholeTopK(Builder &b, Tensor input, Size count, Dim dim, bool lar
   return wholeSort(b, input, dim, largest, count);
 }
 
+bool Builder::sortsWhole(const Size &length) const {
+  return Target::isForCpu(replaced()) && (!length.isStatic() || length.staticValue() > kMostComparedInPairs);
+}
+
 static Lowered sort(Builder &b, Tensor input, Dims dims, bool descending) {
   if (dims.empty() || input.isEmpty())
     return {input, b.fill(input.shape(), b.scalar(0))};
   int64_t dim = dims[0];
   Size length = input.size(dim);
   bool isFew = length.isStatic() && length.staticValue() <= kMostComparedInPairs;
-  if (!isFew && Target::isForCpu(b.replaced()))
+  if (b.sortsWhole(length))
     return wholeSort(b, input, dim, descending, length);
   bool isShort = !b.hasLoops() || llvm::isUInt<31>(length.staticValue());
   Tensor places = b.generate(input.shape(), b.getIntegerType(isShort ? 32 : 64, /*isSigned=*/true),

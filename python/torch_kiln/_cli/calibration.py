@@ -11,7 +11,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from .._compiler.quantisation import quantized
-from .._compiler.quantisation.exporting import Batch
+from .._compiler.quantisation.exporting import Batch, copied, in_eval_mode
 from .._runtime import arrays
 from ..errors import FileError
 from .inputs import read_inputs
@@ -66,8 +66,9 @@ def _batches(path: str, example: inspect.BoundArguments) -> list[Batch]:
 def _error(model: Any, narrow: Any, batches: Sequence[Batch]) -> float:
     """The norm of the difference between their float results, over that of the model's."""
     squares = torch.zeros(2, dtype=torch.float64)
-    for args, kwargs in batches:
-        results = (pytree.tree_leaves(x(*args, **kwargs)) for x in (model, narrow))
+    for batch in batches:
+        calls = ((x, *copied(batch)) for x in (model, narrow))
+        results = (pytree.tree_leaves(x(*args, **kwargs)) for x, args, kwargs in calls)
         for expected, actual in zip(*results, strict=True):
             if isinstance(expected, torch.Tensor) and expected.is_floating_point():
                 squares += torch.stack([x.double().square().sum() for x in (actual - expected, expected)])
@@ -83,9 +84,8 @@ def quantized_on_file(model: Any, example: inspect.BoundArguments, options: Opti
     narrow = quantized(model, iter(batches), route, target)
     if isinstance(model, torch.export.ExportedProgram):
         model = model.module()
-    elif isinstance(model, torch.nn.Module):
-        model.eval()
-    error = _error(model, narrow, batches)
+    with in_eval_mode(model):
+        error = _error(model, narrow, batches)
     click.echo(
         f"In int8, the results for {options.quantize} differ from the float model's by {error:.2%}.", err=True
     )

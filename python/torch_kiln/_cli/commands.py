@@ -13,7 +13,7 @@ import click
 from ..errors import KilnError
 from . import display
 
-_SUFFIXES = (".mlir", ".tosa", ".vmfb", ".kiln")
+_SUFFIXES = (".mlir", ".tosa", ".stablehlo", ".vmfb", ".kiln")
 
 
 class _Commands(click.Group):
@@ -46,7 +46,7 @@ def _takes_a_model(command: Callable[..., None]) -> Callable[..., None]:
         click.option("--target", metavar="NAME", help="A CPU or GPU, like x86-64-v3, aarch64 or sm_86."),
         click.option(
             "--output-type",
-            type=click.Choice(["torch", "linalg", "tosa"], case_sensitive=False),
+            type=click.Choice(["torch", "linalg", "tosa", "stablehlo"], case_sensitive=False),
             help="The IR to write, or to go through. The default is linalg.",
         ),
         click.option("--tosa-version", metavar="VERSION", help="1.0 or 1.1.draft."),
@@ -94,7 +94,7 @@ def _open(model: str, inputs: tuple[str, ...], options: dict[str, Any]) -> Any:
 
 @main.command("compile")
 @_takes_a_model
-@_output_option("A .mlir, .tosa, .vmfb or .kiln file. Without it, the IR is printed.")
+@_output_option("A .mlir, .tosa, .stablehlo, .vmfb or .kiln file. Without it, the IR is printed.")
 def compile_command(model: str, inputs: tuple[str, ...], output: Path | None, **options: Any) -> None:
     """Compile MODEL for inputs like the given ones, or extract the .vmfb of a .kiln file."""
     from . import outputs
@@ -103,12 +103,12 @@ def compile_command(model: str, inputs: tuple[str, ...], output: Path | None, **
     if output and output.resolve() == Path(model).resolve():
         raise click.BadParameter(f"it would replace the model, {model}", param_hint="--output")
     suffix = output.suffix if output else ".mlir"
-    if suffix in (".mlir", ".tosa") and (options["backend"] or options["target"]):
+    if suffix not in (".vmfb", ".kiln") and (options["backend"] or options["target"]):
         raise click.UsageError("--backend and --target are for code; give an --output of .kiln or .vmfb")
-    if suffix == ".tosa":
-        if options["output_type"] not in (None, "tosa"):
-            raise click.UsageError(f"a .tosa file cannot hold {options['output_type']}")
-        options["output_type"] = "tosa"
+    if suffix in (".tosa", ".stablehlo"):
+        if options["output_type"] not in (None, suffix[1:]):
+            raise click.UsageError(f"a {suffix} file cannot hold {options['output_type']}")
+        options["output_type"] = suffix[1:]
     with display.progress():
         source = _open(model, inputs, options)
         text = outputs.write(source, output) if output else outputs.ir_text(source.lowered())

@@ -15,6 +15,7 @@ from .._compiler.backend import build
 from .._compiler.backend.targets import toolchain_for
 from .._compiler.compile import route_named
 from .._compiler.lower import passes_to
+from .._compiler.stablehlo import MARK_ATTRIBUTE, register_stablehlo
 from .._compiler.tosa import tosa_pipeline, tosa_target_for
 from .._frontend.importer import new_context
 from .._runtime.arrays import DTYPE_OF_ELEMENT
@@ -124,7 +125,10 @@ class MlirSource(Source):
         with keeping_ir(self._folder):
             source = kept("imported.mlir", printed(self._module.operation))
             text = kept(f"{self._wanted}.mlir", run_pipeline(source, *passes))
-        return ir.Module.parse(text, new_context())
+        module = ir.Module.parse(text, register_stablehlo(new_context()))
+        if self._wanted == "stablehlo":
+            module.operation.attributes[MARK_ATTRIBUTE] = ir.UnitAttr.get(module.context)
+        return module
 
     def _entry(self) -> Any:
         """Makes the function to run the only public one, named @forward."""
@@ -155,7 +159,7 @@ class MlirSource(Source):
     def executable(self) -> FixedExecutable:
         options = self._options
         toolchain = toolchain_for(options.backend or "cpu", options.target)
-        tosa = route_named(self._wanted, options.tosa_version, toolchain)
+        route = route_named(self._wanted, options.tosa_version, toolchain)
         interface = _interface(self._entry())
         announce("inlining")
         source = run_pipeline(printed(self._module.operation), "inline", "symbol-dce")
@@ -165,14 +169,17 @@ class MlirSource(Source):
             )
         with keeping_ir(self._folder):
             kept("imported.mlir", source)
-            if tosa is None:
+            if route is None:
                 built = build.through_linalg(source, interface.unsized, toolchain)
             else:
                 shapes = [size for x in interface.parameters.values() for size in x.shape]  # type: ignore[union-attr]
                 if any(isinstance(size, DynamicSize) for size in shapes):
-                    raise ArgumentError("IREE cannot run TOSA with dynamic sizes; go through linalg")
-                lowered = source if self._dialect == "tosa" else build.lowered_to_tosa(source, tosa, [])
-                built = build.through_tosa(lowered, interface.unsized, toolchain)
+                    raise ArgumentError(f"{self._wanted} cannot run with dynamic sizes; go through linalg")
+                if route == "stablehlo":
+                    built = build.through_stablehlo(source, [])
+                else:
+                    lowered = source if self._dialect == "tosa" else build.lowered_to_tosa(source, route, [])
+                    built = build.through_tosa(lowered, interface.unsized, toolchain)
         kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
         signature = inspect.Signature(
             [inspect.Parameter(str(name), kind) for (name,) in interface.parameters]

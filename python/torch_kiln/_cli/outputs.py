@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from .._compiler.stablehlo import save_stablehlo
 from .._compiler.tosa import TARGET_ATTRIBUTE, save_tosa
 from .._support.files import replacing
 from .._support.stages import announce
@@ -23,7 +24,7 @@ def ir_text(module: Any) -> str:
 
 def write(source: Source, path: Path) -> str:
     """Returns what to tell the user."""
-    product = source.lowered() if path.suffix in (".mlir", ".tosa") else source.executable()
+    product = source.executable() if path.suffix in (".vmfb", ".kiln") else source.lowered()
     announce(f"writing {path.name}")
     if path.suffix == ".vmfb":
         return write_vmfb(product._main_program(), path)
@@ -31,6 +32,8 @@ def write(source: Source, path: Path) -> str:
         product.save(path)
     elif path.suffix == ".tosa":
         save_tosa(product, path)
+    elif path.suffix == ".stablehlo":
+        save_stablehlo(product, path)
     else:
         with replacing(path) as draft:
             draft.write_text(ir_text(product), encoding="utf-8")

@@ -13,22 +13,25 @@ from .backend.targets import Toolchain, toolchain_for
 from .executable import CompilingExecutable
 from .lower import output_type_named
 from .tosa import TosaTarget, tosa_target_for
-from .traces import Options
+from .traces import Options, Route
 
 
 def route_named(
     output_type: str, tosa_target: TosaTarget | str | None, toolchain: Toolchain
-) -> TosaTarget | None:
-    """The TOSA target, or None for the way through linalg."""
+) -> Route:
     route = output_type_named(output_type)
-    if route not in ("linalg", "tosa"):
-        raise ArgumentError(f"an Executable is compiled through 'linalg' or 'tosa', not {output_type!r}")
+    if route not in ("linalg", "tosa", "stablehlo"):
+        raise ArgumentError(f"an Executable is compiled through 'linalg', 'tosa' or 'stablehlo', not {output_type!r}")
     if route == "tosa" and toolchain.target.backend == "reference":
         raise ArgumentError(
             "the reference backend runs linalg; for TOSA, use save_tosa and tosa_reference_model"
         )
     target = tosa_target_for(route, tosa_target)
-    return target if route == "tosa" else None
+    if route != "stablehlo":
+        return target if route == "tosa" else None
+    if toolchain != toolchain_for("cpu"):
+        raise ArgumentError("StableHLO runs on XLA, on this machine's CPU; leave out backend and target")
+    return "stablehlo"
 
 
 def options_for(
@@ -63,7 +66,8 @@ def compile(
     Each call follows the model as it is then: its weights, its training mode and its other attributes.
 
     `backend` is "cpu", "cuda", "vulkan" or "reference". `target` names a CPU or GPU, like "x86-64-v3" or
-    "sm_86"; by default it is this machine's. `output_type` is the IR to go through, "linalg" or "tosa".
+    "sm_86"; by default it is this machine's. `output_type` is the IR to go through: "linalg", "tosa",
+    or "stablehlo", which XLA runs.
     `keep_ir` names a folder for the IR of every stage.
     """
     source = Model(model)

@@ -44,10 +44,12 @@ def _dtype_settings(options: Options) -> Hashable:
 
 
 def _build(options: Options, source: Imported, unsized: tuple[int, ...], shapes: Shapes) -> build.Build:
-    if options.tosa is None:
+    if options.route is None:
         return build.through_linalg(source.text, unsized, options.toolchain)
+    if options.route == "stablehlo":
+        return build.through_stablehlo(source.text, shapes)
     return build.through_tosa(
-        build.lowered_to_tosa(source.text, options.tosa, shapes), unsized, options.toolchain
+        build.lowered_to_tosa(source.text, options.route, shapes), unsized, options.toolchain
     )
 
 
@@ -210,7 +212,7 @@ class CompilingExecutable(Executable):
             freezes=not options.trains,
             carried=list(self._shared | dict.fromkeys(slot for x in others for slot in x.effects.structures)),
             changing=storages_in([x.interface.state for x in others]),
-            has_recurrence_kernel=options.tosa is None and options.toolchain.target.backend == "cpu",
+            has_recurrence_kernel=options.route is None and options.toolchain.target.backend == "cpu",
             as_given=as_given,
             strided=strided,
             varying=self._growth.axes if arguments.classes and not strided else None,
@@ -275,7 +277,7 @@ class CompilingExecutable(Executable):
 
     def traced(self, arguments: Arguments) -> Callable[[], object]:
         """Traces now. The result compiles ahead of a call, on any thread, and never looks at the model."""
-        assert not self.options.tosa
+        assert not self.options.route
         with self._planning, self._changing_state, keeping_ir(self.options.ir_folder):
             self.catch_up()
             trace = next(self._candidates(arguments))
@@ -292,13 +294,13 @@ class CompilingExecutable(Executable):
             return self._program_for(arguments)[0]
 
     def _general_program(self) -> Program | None:
-        """For the declared sizes. TOSA has one for each size, so none if the example takes another path."""
+        """For the declared sizes. A Route has one for each size, so none if the example takes another path."""
         assert self._declared
         example = self._declared[1]
         with keeping_ir(self.options.ir_folder):
             trace = next(self._fitting(example), None) or self._general_trace(example)
             symbols = trace.declaration.check(example)
-            if self.options.tosa and not trace.interface.holds_for(symbols):
+            if self.options.route and not trace.interface.holds_for(symbols):
                 return None
             return trace.program_for(example, symbols, self._builder)
 
@@ -325,7 +327,7 @@ class CompilingExecutable(Executable):
         if self._declared:
             self._general_program()
             self._program_for(self._declared[1])
-            calls += [] if self.options.tosa else self._sizes_of_one(*self._declared)
+            calls += [] if self.options.route else self._sizes_of_one(*self._declared)
         for arguments in calls:
             # Out of bounds, or a size that the model does not accept.
             with contextlib.suppress(ArgumentError, CaptureError, LoweringError):

@@ -17,9 +17,10 @@ from .._support.generic_ir import printed
 
 # The op that makes a constant, and the attribute that holds its value.
 _CONSTANT_OPS = {"linalg": ("arith.constant", "value"), "tosa": ("tosa.const", "values")}
+_CONSTANT_OPS |= {"stablehlo": ("stablehlo.constant", "value")}
 
 
-def _elements(weight: Weight, argument_type: ir.Type) -> ir.Attribute:
+def _elements(weight: Weight, argument_type: ir.Type, as_resource: bool) -> ir.Attribute:
     tensor = as_real(weight.tensor.detach())
     if isinstance(argument_type, ir.RankedTensorType):
         stored, tensor = argument_type, converted(tensor, str(argument_type.element_type))
@@ -32,6 +33,8 @@ def _elements(weight: Weight, argument_type: ir.Type) -> ir.Attribute:
         return ir.DenseElementsAttr.get(tensor.contiguous().numpy())
     # A copy, so that the module does not change with the model.
     data = tensor.clone(memory_format=torch.contiguous_format).view(-1).view(torch.uint8)
+    if not as_resource:
+        return ir.DenseElementsAttr.get(data.numpy(), type=stored)
     name = "weight." + re.sub(r"[^A-Za-z0-9_.]", "_", weight.name)
     return ir.DenseResourceElementsAttr.get_from_buffer(data.numpy(), name, stored, alignment=64)
 
@@ -39,7 +42,8 @@ def _elements(weight: Weight, argument_type: ir.Type) -> ir.Attribute:
 def _replace_with_constant(argument: Any, weight: Weight, output_type: str) -> None:
     op, attribute = _CONSTANT_OPS.get(output_type, ("torch.vtensor.literal", "value"))
     if any(True for _ in argument.uses):
-        value = {attribute: _elements(weight, argument.type)}
+        # StableHLO's serialiser takes no resources.
+        value = {attribute: _elements(weight, argument.type, as_resource=output_type != "stablehlo")}
         argument.replace_all_uses_with(ir.Operation.create(op, [argument.type], attributes=value).result)
 
 

@@ -19,6 +19,7 @@ from .._support.stages import IrFolder, announce, keeping_ir, kept
 from ..errors import ArgumentError, LoweringError
 from .backend.build import prepared_weights
 from .inline import inline_weights, with_known_scales
+from .stablehlo import MARK_ATTRIBUTE, register_stablehlo, stablehlo_pipeline
 from .tosa import TARGET_ATTRIBUTE, TosaTarget, tosa_pipeline, tosa_target_for
 
 _LOG = logging.getLogger("torch_kiln")
@@ -27,21 +28,28 @@ _LOG = logging.getLogger("torch_kiln")
 def output_type_named(name: Any) -> str:
     """Accepts any letter case, and `-` for `_`."""
     spelled = str(getattr(name, "value", name)).lower().replace("-", "_")
-    if spelled in ("torch", "linalg", "linalg_on_tensors", "tosa", "raw"):
+    if spelled in ("torch", "linalg", "linalg_on_tensors", "tosa", "stablehlo", "raw"):
         return spelled.removesuffix("_on_tensors")
-    if spelled in ("stablehlo", "mhlo"):
-        raise ArgumentError(
-            f"torch-kiln does not emit {spelled}. Use output_type='linalg' or 'tosa' for portable IR, "
-            "backend='cpu' to run the model, or torch_mlir.fx.export_and_import for StableHLO"
-        )
-    raise ArgumentError(f"unknown output_type {name!r}; use 'torch', 'linalg', 'tosa' or 'raw'")
+    if spelled == "mhlo":
+        raise ArgumentError("torch-kiln does not emit mhlo; use output_type='stablehlo', which replaced it")
+    raise ArgumentError(f"unknown output_type {name!r}; use 'torch', 'linalg', 'tosa', 'stablehlo' or 'raw'")
 
 
 def passes_to(output_type: str, legal_ops: Collection[str] = ()) -> list[str]:
     if output_type == "torch":
         option = f"{{backend-legal-ops={','.join(legal_ops)}}}" if legal_ops else ""
         return [f"torchdynamo-export-to-torch-backend-pipeline{option}"]
-    return [LINALG_PIPELINE] if output_type == "linalg" else []
+    return {"linalg": [LINALG_PIPELINE], "stablehlo": [stablehlo_pipeline()]}.get(output_type, [])
+
+
+def _mark_aliases(function: Any, captured: Captured) -> None:
+    """XLA may then put the new value of an argument into its memory."""
+    marks = [{} for _ in function.type.inputs]
+    if "arg_attrs" in function.attributes:
+        marks = [{x.name: x.attr for x in mark} for mark in function.attributes["arg_attrs"]]
+    for result, argument in captured.interface.written:
+        marks[argument]["tf.aliasing_output"] = ir.IntegerAttr.get(ir.IntegerType.get_signless(32), result)
+    function.attributes["arg_attrs"] = ir.ArrayAttr.get(list(map(ir.DictAttr.get, marks)))
 
 
 def lower_captured(
@@ -59,9 +67,12 @@ def lower_captured(
             tosa_pipeline(tosa_target or TosaTarget(), *([] if external_weights else ["prepare-weights"]))
         ]
     context = new_context()
+    if output_type == "stablehlo":
+        register_stablehlo(context)
+        passes = [stablehlo_pipeline(*([] if external_weights else ["prepare-weights"]))]
     module = ir.Module.create(ir.Location.unknown(context))
     for name, captured in functions.items():
-        if captured.interface.mutated:
+        if captured.interface.mutated and output_type != "stablehlo":
             raise LoweringError(
                 "the model changes an input or a buffer in place, which a module with the model's plain "
                 "signature cannot express. Call model.eval() if it is in training mode, or use compile"
@@ -82,6 +93,9 @@ def lower_captured(
         with context:
             if not external_weights:
                 inline_weights(function, weights, output_type)
+            if output_type == "stablehlo":
+                _mark_aliases(function, captured)
+                module.operation.attributes[MARK_ATTRIBUTE] = ir.UnitAttr.get()
             function.attributes["sym_name"] = ir.StringAttr.get(name)
         module.body.append(function)
         if output_type == "tosa":
@@ -106,7 +120,7 @@ def lower(
 ) -> ir.Module:
     """Lowers `model` to a module whose @forward takes and returns its tensors, flattened in order.
 
-    `output_type` is "torch", "linalg", "tosa", or "raw" for the torch dialect as imported.
+    `output_type` is "torch", "linalg", "tosa", "stablehlo", or "raw" for the torch dialect as imported.
     `dynamic_shapes` is as for `torch.export.export`. With `external_weights` the weights are
     further arguments, each with its name in a `kiln.weight` attribute; otherwise the module holds them.
     A TOSA module names its target in its `kiln.tosa_target` attribute.

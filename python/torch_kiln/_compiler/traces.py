@@ -4,7 +4,7 @@ import dataclasses
 import functools
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
@@ -30,15 +30,17 @@ from .backend.targets import Toolchain
 from .inline import with_known_scales
 from .tosa import TosaTarget
 
+Route = TosaTarget | Literal["stablehlo"] | None
+"""The IR that an Executable goes through, unless that is linalg. Both others need code for each size."""
 Shapes = tuple[tuple[int, ...], ...]
 Builder = Callable[[Imported, tuple[int, ...], Shapes], Build]
-"""Takes the imported module, the outputs whose size depends on data, and for TOSA the arguments' shapes."""
+"""Takes the imported module, the outputs whose size depends on data, and for a Route the arguments' shapes."""
 
 
 @dataclass(frozen=True)
 class Options:
     toolchain: Toolchain
-    tosa: TosaTarget | None
+    route: Route
     dynamic_shapes: Any
     ir_folder: IrFolder | None
     trains: bool = False
@@ -55,7 +57,7 @@ class Options:
     @functools.cached_property
     def follows_tf32(self) -> bool:
         """Whether PyTorch's settings for TF32 apply."""
-        return self.tosa is None and "mma_sync" in self.toolchain.description.features
+        return self.route is None and "mma_sync" in self.toolchain.description.features
 
 
 @dataclass(frozen=True)
@@ -82,7 +84,7 @@ class Trace:
         self.effects, self.switches, self._options = captured.effects, captured.switches, options
         in_place: InPlace = "all" if options.trains else "parts"
         self.source = import_graph(captured, in_place, options.restores, options.follows_tf32)
-        if options.tosa and (text := with_known_scales(self.source.text, captured)) != self.source.text:
+        if isinstance(options.route, TosaTarget) and (text := with_known_scales(self.source.text, captured)) != self.source.text:
             self.source = Imported(text, text.encode())
         self.programs: dict[Hashable, Program] = {}
         self._builds: dict[Hashable, Build] = {}
@@ -164,7 +166,7 @@ class Trace:
 
     def program_for(self, arguments: Arguments, symbols: Symbols, builder: Builder) -> Program:
         interface, key, shapes = self.interface, tuple[Any, ...](), tuple[Any, ...]()
-        if self._options.tosa:
+        if self._options.route:
             key, tensors = tuple(symbols.items()), filter(torch.is_tensor, arguments.leaves)
             shapes = tuple((*x.shape, *[2] * x.is_complex()) for x in tensors)
             interface = dataclasses.replace(interface, guards=tuple(f"{name} == {n}" for name, n in key))

@@ -99,13 +99,17 @@ public:
   Tensor slice(const Tensor &input, const Indices &offsets, const Indices &shape,
                const Indices &steps);
   /// `target` with `source` in the place of that slice.
-  Tensor insertSlice(const Tensor &source, const Tensor &target, const Indices &offsets,
+  virtual Tensor insertSlice(const Tensor &source, const Tensor &target, const Indices &offsets,
                      const Indices &steps);
   /// A kiln.put. `place` gives the index in `target` of each of `values`.
   Tensor put(const Tensor &target, const Tensor &values, int64_t ordered,
              function_ref<Indices(const Indices &at)> place);
   /// Negative amounts cut elements off.
   Tensor pad(const Tensor &input, const Indices &before, const Indices &after, Scalar element);
+  /// For a native op with a window: the input, and the amounts before and after each dimension that the op
+  /// must pad itself. Those that are negative or dynamic cannot be its own.
+  std::pair<Tensor, Ints> padForWindow(const Tensor &input, const Window &window, const Indices &before,
+                                       const Indices &shape, Scalar element);
 
   // A target overrides these where it has a better form than a formula.
 
@@ -129,6 +133,9 @@ public:
   }
   /// Whether the number of steps of a loop may depend on a size.
   virtual bool hasLoops() const { return true; }
+  /// Whether a sort or a scan of that length becomes one op of the kiln dialect.
+  virtual bool sortsWhole(const Size &length) const;
+  virtual bool scansWhole(const Size &length) const { return kiln::Target::isForCpu(replaced()); }
   /// Joins updates[n, w, c] to target[n, indices[n, w], c], in the order of w. Indices are in
   /// range.
   virtual Tensor scatter(const Tensor &target, const Tensor &indices, const Tensor &updates,

@@ -15,6 +15,7 @@ from ..._support.generic_ir import children, operations, parsed, printed
 from ..._support.kiln_opt import LINALG_PIPELINE, run_pipeline
 from ..._support.stages import announce, ir_folder, kept
 from ..._support.subprocesses import meanwhile
+from ..stablehlo import stablehlo_pipeline
 from ..tosa import TosaTarget, tosa_pipeline
 from .iree import compile_module
 from .targets import Toolchain, target_needed, toolchain_for
@@ -105,14 +106,25 @@ def through_linalg(source: str, unsized: Sequence[int], toolchain: Toolchain) ->
     return _through_iree(kept("kernels.mlir", run_pipeline(source, toolchain.pipeline())), unsized, toolchain)
 
 
+def _fixing_sizes(shapes: Sequence[Sequence[int]]) -> list[str]:
+    sizes = ",".join("x".join(map(str, shape)) or "-" for shape in shapes)
+    return [f"func.func(torch-fix-sizes{{sizes={sizes}}})"] if shapes else []
+
+
+def through_stablehlo(source: str, shapes: Sequence[Sequence[int]]) -> Build:
+    """XLA compiles for static sizes, so this is for arguments of `shapes`."""
+    from .xla import XlaCode
+
+    announce("lowering to StableHLO")
+    passes = [*_fixing_sizes(shapes), stablehlo_pipeline("check-values")]
+    return XlaCode(kept("stablehlo.mlir", run_pipeline(source, *passes)))
+
+
 def lowered_to_tosa(source: str, target: TosaTarget, shapes: Sequence[Sequence[int]]) -> str:
     """IREE cannot run TOSA with dynamic sizes, so this is for arguments of `shapes`."""
     announce("lowering to TOSA")
-    sizes = ",".join("x".join(map(str, shape)) or "-" for shape in shapes)
-    passes = [f"func.func(torch-fix-sizes{{sizes={sizes}}})"] if shapes else []
-    return kept(
-        "tosa.mlir", run_pipeline(source, *passes, tosa_pipeline(target, "prepare-weights", "check-values"))
-    )
+    passes = [*_fixing_sizes(shapes), tosa_pipeline(target, "prepare-weights", "check-values")]
+    return kept("tosa.mlir", run_pipeline(source, *passes))
 
 
 def through_tosa(tosa: str, unsized: Sequence[int], toolchain: Toolchain) -> Build:

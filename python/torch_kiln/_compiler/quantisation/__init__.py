@@ -8,6 +8,7 @@ import torch
 from ...errors import ArgumentError, KilnError
 from ..backend.targets import toolchain_for
 from ..compile import route_named
+from ..tosa import TosaTarget
 from .exporting import Batch
 
 
@@ -39,7 +40,7 @@ def quantized(
     model: Any, batches: Iterator[Batch], output_type: str, target: str | None
 ) -> torch.fx.GraphModule:
     toolchain = toolchain_for("cpu", target)
-    for_tosa = route_named(output_type, None, toolchain) is not None
+    for_tosa = isinstance(route_named(output_type, None, toolchain), TosaTarget)
     try:
         from .quantizer import Recipe, calibrated
     except ModuleNotFoundError as error:

@@ -3,13 +3,14 @@
 import contextlib
 import copy
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch.utils import _pytree as pytree
 
 from ...errors import CaptureError
+from .batch_norms import fold_batch_norms
 
 Batch = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -20,12 +21,34 @@ class _Function(torch.nn.Module):
         self.forward = function
 
 
+def copied(batch: Batch) -> Batch:
+    """A model may write to its arguments, and torch.export takes two that are one tensor for one."""
+    return pytree.tree_map_only(torch.Tensor, torch.clone, batch)
+
+
+@contextlib.contextmanager
+def in_eval_mode(model: Any) -> Iterator[None]:
+    modes = {x: x.training for x in model.modules()} if isinstance(model, torch.nn.Module) else {}
+    try:
+        for module in modes:
+            module.training = False
+        yield
+    finally:
+        for module, mode in modes.items():
+            module.training = mode
+
+
 def _with_dynamic_sizes(model: torch.nn.Module, example: Batch) -> torch.export.ExportedProgram:
     shapes = torch.export.ShapesCollection()
     for x in pytree.tree_leaves(example):
         if isinstance(x, torch.Tensor):
             shapes[x] = {axis: torch.export.Dim.AUTO for axis, size in enumerate(x.shape) if size > 1}
     return torch.export.export(model, *example, dynamic_shapes=shapes)
+
+
+def _results(model: torch.nn.Module, example: Batch) -> list[Any]:
+    buffers = {name: x.clone() for name, x in model.named_buffers()}
+    return pytree.tree_leaves(torch.func.functional_call(model, buffers, *copied(example)))
 
 
 def _program(model: torch.nn.Module, example: Batch) -> torch.export.ExportedProgram:
@@ -35,8 +58,7 @@ def _program(model: torch.nn.Module, example: Batch) -> torch.export.ExportedPro
         doubled = pytree.tree_map_only(torch.Tensor, lambda x: torch.cat([x, x]) if x.dim() else x, example)
         with contextlib.suppress(Exception):
             program = _with_dynamic_sizes(model, doubled)
-            results = (copy.deepcopy(x)(*example[0], **example[1]) for x in (program.module(), model))
-            torch.testing.assert_close(*map(pytree.tree_leaves, results))
+            torch.testing.assert_close(_results(program.module(), example), _results(model, example))
             return program
     return _with_dynamic_sizes(model, example)
 
@@ -45,14 +67,15 @@ def exported(model: Any, example: Batch) -> torch.fx.GraphModule:
     """Without writes in place, and with weights of its own. Each size is dynamic if the model allows that."""
     try:
         # PyTorch warns of its own classes as it copies them.
-        with warnings.catch_warnings(action="ignore", category=FutureWarning):
+        with warnings.catch_warnings(action="ignore", category=FutureWarning), in_eval_mode(model):
             if not isinstance(model, torch.export.ExportedProgram):
-                is_module = isinstance(model, torch.nn.Module)
-                model = _program(copy.deepcopy(model).eval() if is_module else _Function(model), example)
+                model = _program(model if isinstance(model, torch.nn.Module) else _Function(model), copied(example))
             graph = copy.deepcopy(model.run_decompositions({}).module())
     except Exception as error:
         raise CaptureError(
-            f"quantising needs torch.export, which failed: {type(error).__name__}: {error}"
+            "quantising needs torch.export, which failed with the first batch as the model's arguments: "
+            f"{type(error).__name__}: {error}"
         ) from error
     graph.graph.eliminate_dead_code()
+    fold_batch_norms(graph)
     return graph

@@ -12,7 +12,8 @@ from torchao.quantization.pt2e import quantizer as specs
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
 from ...errors import ArgumentError
-from .exporting import Batch, exported
+from .batch_norms import op_of
+from .exporting import Batch, copied, exported
 
 aten, decomposed = torch.ops.aten, torch.ops.quantized_decomposed
 # The positions of the activations and of the weight, and the weight's axis of outputs.
@@ -36,10 +37,6 @@ class Recipe:
     largest_weight: int
 
 
-def _op(node: Node) -> Any:
-    return getattr(node.target, "overloadpacket", None)
-
-
 def _annotation(node: Node) -> Any:
     return node.meta.setdefault("quantization_annotation", specs.QuantizationAnnotation(_annotated=True))
 
@@ -49,7 +46,7 @@ def _is_float32(node: Node) -> bool:
 
 
 class _Quantizer(specs.Quantizer):
-    """An activation is quantised once, where it is computed. So residual connections read bytes too."""
+    """An activation is quantised where it is computed, so that residual connections read bytes too."""
 
     def __init__(self, recipe: Recipe) -> None:
         self._recipe, self._quantised = recipe, set[Node]()
@@ -69,13 +66,19 @@ class _Quantizer(specs.Quantizer):
 
     def _quantise_after_clamp(self, node: Node) -> None:
         first, *others = node.users or [node]
-        self._quantise(first if not others and _op(first) in _CLAMPS else node)
+        self._quantise(first if not others and op_of(first) in _CLAMPS else node)
+
+    def _suits_all_readers(self, x: Node) -> bool:
+        """Others, such as comparisons, could magnify the rounding."""
+        if self._recipe.is_integer_only:
+            return set(map(op_of, x.users)) <= {*_CONVOLUTIONS, *_MATMULS, *_MOVES, *_INTEGER_OPS}
+        return x.op != "placeholder" and set(map(op_of, x.users)) <= {*_CONVOLUTIONS, aten.add}
 
     def _annotate_layer(self, node: Node, x: Any, weight: Any, axis: int) -> None:
         if (
             weight.op != "get_attr"
             or x.op == "get_attr"
-            or (_op(node) in _MATMULS and weight.meta["val"].dim() != 2)
+            or (op_of(node) in _MATMULS and weight.meta["val"].dim() != 2)
         ):
             return
         most, observer = (
@@ -86,22 +89,25 @@ class _Quantizer(specs.Quantizer):
             torch.int8, observer, -most, most, torch.per_channel_symmetric, ch_axis=axis
         )
         self.layers += 1
-        if _op(node) in _MATMULS and not self._recipe.is_integer_only:
+        if op_of(node) in _MATMULS and not self._recipe.is_integer_only:
             node.meta[_BY_TOKEN] = True
             return
-        self._quantise(x)
+        if self._suits_all_readers(x):
+            self._quantise(x)
+        elif x not in self._quantised:
+            _annotation(node).input_qspec_map[x] = self._activations
         if self._recipe.is_integer_only:
             self._quantise_after_clamp(node)
 
     def annotate(self, model: GraphModule) -> GraphModule:
         for node in filter(_is_float32, model.graph.nodes):
             inputs = list(filter(_is_float32, node.all_input_nodes))
-            if layer := (_CONVOLUTIONS | _MATMULS).get(_op(node)):
+            if layer := (_CONVOLUTIONS | _MATMULS).get(op_of(node)):
                 self._annotate_layer(node, node.args[layer[0]], node.args[layer[1]], layer[2])
             elif self._recipe.is_integer_only and inputs and self._quantised.issuperset(inputs):
-                if _op(node) in _MOVES:
+                if op_of(node) in _MOVES:
                     self._quantise(node, like=inputs[0])
-                elif _op(node) in _INTEGER_OPS and node not in self._quantised:
+                elif op_of(node) in _INTEGER_OPS and node not in self._quantised:
                     self._quantise_after_clamp(node)
         return model
 
@@ -124,7 +130,7 @@ def _quantise_tokens(model: GraphModule, dtype: torch.dtype) -> None:
     """PT2E's own dynamic scales are for whole tensors."""
     rounded: dict[Node, Node] = {}
     for node in [node for node in model.graph.nodes if node.meta.get(_BY_TOKEN)]:
-        position = _MATMULS[_op(node)][0]
+        position = _MATMULS[op_of(node)][0]
         if (x := node.args[position]) not in rounded:
             with model.graph.inserting_before(node):
                 rounded[x] = _rounded_by_token(torch.fx.Proxy(x), dtype).node
@@ -137,7 +143,7 @@ def calibrated(model: Any, batches: Iterator[Batch], recipe: Recipe) -> GraphMod
     if (first := next(batches, None)) is None:
         raise ArgumentError("quantising needs at least one batch")
     observed = prepare_pt2e(exported(model, first), _Quantizer(recipe))
-    for number, (args, kwargs) in enumerate(itertools.chain([first], batches)):
+    for number, (args, kwargs) in enumerate(map(copied, itertools.chain([first], batches))):
         try:
             observed(*args, **kwargs)
         except Exception as error:
@@ -146,4 +152,6 @@ def calibrated(model: Any, batches: Iterator[Batch], recipe: Recipe) -> GraphMod
             ) from error
     result = convert_pt2e(observed)
     _quantise_tokens(result, recipe.activations)
-    return result
+    # PT2E forbids these, though the mode no longer matters.
+    del result.train, result.eval
+    return result.eval()
