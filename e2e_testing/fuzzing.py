@@ -25,6 +25,7 @@ PIPELINES = [
     "torch-backend-to-tosa-backend-pipeline=version=1.0 allow-narrowing check-values prepare-weights",
     "convert-torch-to-linalg",
     "convert-torch-to-tosa",
+    "torch-backend-to-stablehlo-backend-pipeline=check-values prepare-weights",
     *(f"pass-pipeline=builtin.module({toolchain_for(*x).pipeline()})" for x in _TARGETS),
 ]
 PASSES = re.findall(r'Pass<"([\w-]+)"', (ROOT / "include/kiln/Passes.td").read_text())

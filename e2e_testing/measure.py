@@ -23,7 +23,7 @@ def _options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("pattern", nargs="?", default="", help="a regular expression for the names")
     parser.add_argument("--suite", action="append", choices=SUITES, help="all by default")
-    parser.add_argument("--through", action="append", choices=ROUTES, help="both by default")
+    parser.add_argument("--through", action="append", choices=ROUTES, help="all by default")
     parser.add_argument("--only", choices=["missing", "failing"], help="by what the record says")
     parser.add_argument("--workers", type=int, default=len(os.sched_getaffinity(0)))
     unrecorded = parser.add_argument_group("With these, nothing is recorded")

@@ -13,7 +13,7 @@ import transformers
 
 from ..models.language import LANGUAGE_MODELS
 from ..models.wide import MODELS
-from . import figures, generation, losses, machine, narrow, races, report, training
+from . import figures, generation, losses, machine, narrow, races, report, stablehlo, training
 from .engines import ENGINES, OURS, WORKER_STACK_FLAG, Subject
 from .timing import CALLS_PER_TURN
 
@@ -29,6 +29,7 @@ SECTIONS = {
     "half": narrow.half,
     "int8": narrow.int8,
     "autocast": narrow.autocast,
+    "stablehlo": stablehlo.on_xla,
     "generation": generation.generation,
     "training": training.training,
 }

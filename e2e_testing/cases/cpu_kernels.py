@@ -9,7 +9,7 @@ from torch import nn
 from torch_kiln import LoweringError
 
 from ..harness.framework import between, case, exactly, floats, module_case
-from ..harness.limits import TOSA, limit
+from ..harness.limits import STATIC_SIZES, limit
 
 
 class Residual(nn.Module):
@@ -83,7 +83,7 @@ case(
     exactly([[0.0] * 200 + [nan] + [0.0] * 99, [-inf] * 299 + [1.0], [1.0] * 150 + [inf] * 150]),
 )
 case("rows_selected", lambda x: with_all_steps(x[x[:, 0] > 9]), floats(4, 40))
-limit("in TOSA, no size depends on data", TOSA, LoweringError, "rows_selected")
+limit("no size may depend on data", STATIC_SIZES, LoweringError, "rows_selected")
 
 
 def steps_with_later_inputs(x, a):

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch_kiln import LoweringError
 
 from ..harness.framework import case, exactly, floats, ints
-from ..harness.limits import TOSA, limit
+from ..harness.limits import STATIC_SIZES, limit
 
 
 def first(x, count):
@@ -17,7 +17,7 @@ def selection_case(name, function, *counts):
     """`function` takes a matrix, and one selection of it for each count."""
     name = f"data_dependent_{name}"
     case(name, lambda x, n: function(x, *(first(x, k) for k in n)), floats(4, 4), exactly(counts))
-    limit("in TOSA, no size depends on data", TOSA, LoweringError, name)
+    limit("no size may depend on data", STATIC_SIZES, LoweringError, name)
 
 
 def softmax_family(x, rows):
@@ -53,4 +53,4 @@ for word, count in ("none", 0), ("some", 3):
     selection_case(f"one_against_{word}", broadcasts, 1, count)
 selection_case("equal_sizes", broadcasts, 4, 4)
 case("data_dependent_classes", F.one_hot, ints(0, 6, 3, 2))
-limit("in TOSA, no size depends on data", TOSA, LoweringError, "data_dependent_classes")
+limit("no size may depend on data", STATIC_SIZES, LoweringError, "data_dependent_classes")

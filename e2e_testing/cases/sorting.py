@@ -7,7 +7,7 @@ import torch
 from torch_kiln import LoweringError
 
 from ..harness.framework import bools, case, exactly, floats, ints
-from ..harness.limits import TOSA, limit
+from ..harness.limits import STATIC_SIZES, TOSA, limit
 
 ties = exactly(
     [[2.0, nan, -inf, 2.0, 0.0, inf, -0.0, nan, 2.0], [1.0, 3.0, 1.0, 3.0, 3.0, 0.0, 1.0, 5.0, 5.0]]
@@ -61,8 +61,8 @@ case(
 )
 
 limit(
-    "in TOSA, no size depends on data",
-    TOSA,
+    "no size may depend on data",
+    STATIC_SIZES,
     LoweringError,
     *(f"data_dependent_{name}" for name in ("selection", "nothing", "counts")),
 )

@@ -9,7 +9,7 @@ from torch_kiln._support.files import replacing
 
 from ..harness.outcome import Outcome
 
-ROUTES = {"linalg": "cpu", "tosa": "tosa"}
+ROUTES = {"linalg": "cpu", "tosa": "tosa", "stablehlo": "stablehlo"}
 """The target that measures each."""
 Outcomes = dict[str, Outcome]
 """By kind of input, such as a dtype. It is empty for what cannot be tested."""

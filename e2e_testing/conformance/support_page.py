@@ -100,7 +100,7 @@ def text() -> str:
     return "\n".join(
         [
             _INTRODUCTION.format(tolerances=tolerances, exceptions=oracles.DESCRIPTION),
-            table(["Passing", "linalg", "TOSA"], totals),
+            table(["Passing", "linalg", "TOSA", "StableHLO"], totals),
             "## Pretrained models\n",
             _models(pretrained),
             "## Architectures\n",
@@ -110,6 +110,6 @@ def text() -> str:
             "## Gradients that fail\n",
             table(["Operators", "Through", "Outcome"], _failures(gradients)),
             "## Every operator\n",
-            table(["Operator", "Dtypes", "linalg", "TOSA"], _operators(ops)),
+            table(["Operator", "Dtypes", "linalg", "TOSA", "StableHLO"], _operators(ops)),
         ]
     )

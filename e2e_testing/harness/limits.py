@@ -6,6 +6,8 @@ from torch_kiln import LoweringError
 
 TOSA_ON_IREE = ("tosa", "tosa_vulkan", "tosa_cuda")
 TOSA = (*TOSA_ON_IREE, "reference_model", "tosa_ptx")
+STATIC_SIZES = (*TOSA, "stablehlo")
+"""The targets in which no size depends on data."""
 Limit = tuple[str, type[Exception]]
 
 _LIMITS: dict[tuple[str, str], Limit] = {}

@@ -22,6 +22,7 @@ RECORDS = {title: suite.record.read() for title, suite in SUITES.items()}
 GOALS = {
     **{("ops", "linalg"): 0.9, ("ops", "tosa"): 0.75, ("pretrained", "linalg"): 1},
     **{("architectures", "linalg"): 0.95, ("architectures", "tosa"): 0.85},
+    **{("ops", "stablehlo"): 0.95, ("architectures", "stablehlo"): 0.95},
     ("gradients", "linalg"): 0.9,
 }
 

@@ -43,8 +43,11 @@ struct TosaOptions : PassPipelineOptions<TosaOptions> {
 };
 
 struct StablehloOptions : PassPipelineOptions<StablehloOptions> {
-  Option<bool> checkValues{*this, "check-values", llvm::cl::desc("Keep run-time checks, as a last result")};
-  Option<bool> prepareWeights{*this, "prepare-weights", llvm::cl::desc("Move work on weights into @prepare, which stays linalg")};
+  Option<bool> checkValues{*this, "check-values",
+                           llvm::cl::desc("Keep run-time checks, as a last result")};
+  Option<bool> prepareWeights{
+      *this, "prepare-weights",
+      llvm::cl::desc("Move work on weights into @prepare, which stays linalg")};
 };
 
 struct CodegenOptions : PassPipelineOptions<CodegenOptions> {
@@ -223,7 +226,9 @@ void registerPipelines() {
   PassPipelineRegistration<TosaOptions>(
       "torch-backend-to-tosa-backend-pipeline",
       "Lower the torch dialect to TOSA that is valid for a target", buildTosaPipeline);
-  PassPipelineRegistration<StablehloOptions>("torch-backend-to-stablehlo-backend-pipeline", "Lower the torch dialect to StableHLO", buildStablehloPipeline);
+  PassPipelineRegistration<StablehloOptions>("torch-backend-to-stablehlo-backend-pipeline",
+                                             "Lower the torch dialect to StableHLO",
+                                             buildStablehloPipeline);
   PassPipelineRegistration<CodegenOptions>(
       "kiln-cpu-pipeline", "Lower torch or TOSA to IREE's input for a CPU", buildCpuPipeline);
   PassPipelineRegistration<CodegenOptions>(

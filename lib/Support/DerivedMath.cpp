@@ -68,8 +68,10 @@ Scalar float32Erf(Scalar x) {
 }
 
 Scalar logarithm(Scalar x, double base) {
-  Scalar result = x.apply<math::LogOp>() * (1 / std::log(base)), whole = (result + 0.5).apply<math::FloorOp>();
-  return (magnitude(result - whole) < magnitude(whole) * (x.dtype().isF64() ? 0x1p-51 : 0x1p-22)).select(whole, result);
+  Scalar result = x.apply<math::LogOp>() * (1 / std::log(base)),
+         whole = (result + 0.5).apply<math::FloorOp>();
+  return (magnitude(result - whole) < magnitude(whole) * (x.dtype().isF64() ? 0x1p-51 : 0x1p-22))
+      .select(whole, result);
 }
 
 Scalar magnitude(Scalar x) { return x.apply<math::AbsFOp>(); }

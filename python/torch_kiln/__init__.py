@@ -18,7 +18,7 @@ from .errors import (
 if TYPE_CHECKING:
     from ._compiler.compile import compile
     from ._compiler.lower import lower
-    from ._compiler.quantisation import quantize
+    from ._compiler.quantisation import quantize, quantize_to_tosa
     from ._compiler.stablehlo import save_stablehlo
     from ._compiler.tosa import TosaTarget, save_tosa
     from ._compiler.training.step import compile_step
@@ -45,6 +45,7 @@ __all__ = [
     "load",
     "lower",
     "quantize",
+    "quantize_to_tosa",
     "register_decomposition",
     "register_with_accelerate",
     "save_stablehlo",
@@ -60,6 +61,7 @@ _HOMES = {
     "load": "._runtime.loaded",
     "lower": "._compiler.lower",
     "quantize": "._compiler.quantisation",
+    "quantize_to_tosa": "._compiler.quantisation",
     "register_decomposition": "._frontend.capture.first_trace",
     "Executable": "._runtime.executable",
     "TosaTarget": "._compiler.tosa",

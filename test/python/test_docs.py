@@ -72,6 +72,9 @@ def run_python(text):
             stand_ins = {"AutoModelForCausalLM": generators.model_named("llama"), "AutoTokenizer": tokenizer}
             for name, x in stand_ins.items():
                 stack.enter_context(mock.patch(f"transformers.{name}.from_pretrained", return_value=x))
+        if "import jax" in text:
+            # It would warn in each later test that forks.
+            stack.enter_context(mock.patch("os.register_at_fork"))
         exec(text, names)
 
 

@@ -48,7 +48,8 @@ int main(int argc, char **argv) {
                   kiln::torch::TorchDialect, kiln::torch::TorchConversionDialect,
                   kiln::iree::CodegenDialect, kiln::iree::FlowDialect, kiln::iree::GpuDialect,
                   kiln::iree::NvgpuDialect, kiln::iree::NvvmDialect, kiln::iree::HalDialect,
-                  kiln::iree::LlvmDialect, kiln::iree::StreamDialect, kiln::iree::UtilDialect, kiln::to_stablehlo::StablehloDialect>();
+                  kiln::iree::LlvmDialect, kiln::iree::StreamDialect, kiln::iree::UtilDialect,
+                  kiln::to_stablehlo::StablehloDialect>();
   func::registerInlinerExtension(registry);
   tensor::registerInferTypeOpInterfaceExternalModels(registry);
 

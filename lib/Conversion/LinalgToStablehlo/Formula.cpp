@@ -57,8 +57,9 @@ private:
     }
     source = b.stridedSlice(source, offsets, shape, steps);
     if (!reversed.empty())
-      source = b.op("reverse", source.element(), source.shape, source.order, b.stored(source, source.order),
-                    {{"dimensions", b.getDenseI64ArrayAttr(reversed)}});
+      source =
+          b.op("reverse", source.element(), source.shape, source.order,
+               b.stored(source, source.order), {{"dimensions", b.getDenseI64ArrayAttr(reversed)}});
     return whole::Formula::gather(source, indices);
   }
 
@@ -67,17 +68,22 @@ private:
     Ints dims = hasBatch ? Ints{0, 1, 2} : Ints{1, 2};
     int64_t row = hasBatch;
     std::string numbers = llvm::formatv(
-        "gather<offset_dims = [{0}], collapsed_slice_dims = [{1}], {2}start_index_map = [{1}], index_vector_dim = {0}>",
-        row + 1, row, hasBatch ? "operand_batching_dims = [0], start_indices_batching_dims = [0], " : "");
-    SmallVector<NamedAttribute> attributes{{"dimension_numbers", iree::opaque(b, kDialect, numbers)}};
-    SmallVector<Value> operands{b.stored(values, dims), b.stored(picks, ArrayRef(dims).drop_back())};
+        "gather<offset_dims = [{0}], collapsed_slice_dims = [{1}], {2}start_index_map = [{1}], "
+        "index_vector_dim = {0}>",
+        row + 1, row,
+        hasBatch ? "operand_batching_dims = [0], start_indices_batching_dims = [0], " : "");
+    SmallVector<NamedAttribute> attributes{
+        {"dimension_numbers", iree::opaque(b, kDialect, numbers)}};
+    SmallVector<Value> operands{b.stored(values, dims),
+                                b.stored(picks, ArrayRef(dims).drop_back())};
     Shape sizes = inOrder({1, 1, values.shape[2]}, dims);
     if (values.shape[2].isStatic())
       attributes.emplace_back("slice_sizes", b.getDenseI64ArrayAttr(staticShape(sizes)));
     else
       operands.push_back(b.sizesValue(sizes));
-    Array result = b.op(values.shape[2].isStatic() ? "gather" : "dynamic_gather", values.element(),
-                        {values.shape[0], picks.shape[1], values.shape[2]}, dims, operands, attributes);
+    Array result =
+        b.op(values.shape[2].isStatic() ? "gather" : "dynamic_gather", values.element(),
+             {values.shape[0], picks.shape[1], values.shape[2]}, dims, operands, attributes);
     result.order = {0, 1, 2};
     return result;
   }
@@ -94,7 +100,8 @@ private:
     for (int64_t loop : orders[0]) {
       for (size_t side : {0, 1})
         if (has(1, loop))
-          (loop < kept ? batches : depths)[side].push_back(llvm::find(orders[side], loop) - orders[side].begin());
+          (loop < kept ? batches : depths)[side].push_back(llvm::find(orders[side], loop) -
+                                                           orders[side].begin());
       if (has(1, loop) && loop < kept)
         order.push_back(loop);
     }
@@ -108,9 +115,13 @@ private:
     SmallVector<std::string> parts;
     for (auto [kind, dims] : {std::pair("batching", batches), std::pair("contracting", depths)})
       if (!dims[0].empty())
-        parts.push_back(llvm::formatv("lhs_{0}_dimensions = {1}, rhs_{0}_dimensions = {2}", kind, listed(dims[0]), listed(dims[1])));
-    Array result = b.op("dot_general", sum, shape, order, {b.stored(factors[0], orders[0]), b.stored(factors[1], orders[1])},
-                        {{"dot_dimension_numbers", iree::opaque(b, kDialect, "dot<" + llvm::join(parts, ", ") + ">")}, fullPrecision(b)});
+        parts.push_back(llvm::formatv("lhs_{0}_dimensions = {1}, rhs_{0}_dimensions = {2}", kind,
+                                      listed(dims[0]), listed(dims[1])));
+    Array result = b.op("dot_general", sum, shape, order,
+                        {b.stored(factors[0], orders[0]), b.stored(factors[1], orders[1])},
+                        {{"dot_dimension_numbers",
+                          iree::opaque(b, kDialect, "dot<" + llvm::join(parts, ", ") + ">")},
+                         fullPrecision(b)});
     return wrap(result.value, result.held).moved(order, rank);
   }
 
@@ -119,7 +130,8 @@ private:
     auto argument = dyn_cast<BlockArgument>(term);
     OpOperand *operand = argument ? generic.getMatchingOpOperand(argument) : nullptr;
     AffineMap map = operand ? generic.getMatchingIndexingMap(operand) : AffineMap();
-    if (!map || map.isProjectedPermutation(/*allowZeroInResults=*/true) || map.getNumResults() != kept)
+    if (!map || map.isProjectedPermutation(/*allowZeroInResults=*/true) ||
+        map.getNumResults() != kept)
       return std::nullopt;
     Ints sizes(kept, 1), strides(kept, 1), dilations(kept, 1);
     Shape reach;
@@ -133,7 +145,8 @@ private:
       for (int64_t loop : llvm::seq(rank)) {
         if (!index.isFunctionOfDim(loop))
           continue;
-        if (valueAt(-1) != 0 || (loop < kept ? loop != dim : !extents[loop].isStatic() || sizes[dim] > 1))
+        if (valueAt(-1) != 0 ||
+            (loop < kept ? loop != dim : !extents[loop].isStatic() || sizes[dim] > 1))
           return std::nullopt;
         (loop < kept ? strides : dilations)[dim] = valueAt(loop);
         sizes[dim] = loop < kept ? sizes[dim] : extents[loop].staticValue();
@@ -142,10 +155,11 @@ private:
     }
     if (!product(ArrayRef(extents).drop_front(kept)).is(llvm::product_of(sizes)))
       return std::nullopt;
-    return std::pair(b.stridedSlice(b.arrayOf(operand->get()), Shape(kept, 0), reach, Shape(kept, 1)),
-                     SmallVector<NamedAttribute>{{"window_dimensions", b.getDenseI64ArrayAttr(sizes)},
-                                                 {"window_strides", b.getDenseI64ArrayAttr(strides)},
-                                                 {"window_dilations", b.getDenseI64ArrayAttr(dilations)}});
+    return std::pair(
+        b.stridedSlice(b.arrayOf(operand->get()), Shape(kept, 0), reach, Shape(kept, 1)),
+        SmallVector<NamedAttribute>{{"window_dimensions", b.getDenseI64ArrayAttr(sizes)},
+                                    {"window_strides", b.getDenseI64ArrayAttr(strides)},
+                                    {"window_dilations", b.getDenseI64ArrayAttr(dilations)}});
   }
 
   Array reduction(Operation *combine, Value term) override {
@@ -156,22 +170,27 @@ private:
     }
     Array start = b.arrayOf(fill.value());
     Operation *product = term.getDefiningOp();
-    if (isa_and_nonnull<arith::MulFOp, arith::MulIOp>(product) && isa<arith::AddFOp, arith::AddIOp>(combine))
+    if (isa_and_nonnull<arith::MulFOp, arith::MulIOp>(product) &&
+        isa<arith::AddFOp, arith::AddIOp>(combine))
       return dot(at(product->getOperand(0)), at(product->getOperand(1)), start.element());
     auto join = [&](const Array &total, const Array &next) {
       return b.scalarOp(combine, [&](Value operand) { return operand == term ? next : total; });
     };
     if (auto window = windowOf(term)) {
       Array whole = wrap(b.natural(window->first), window->first.shape);
-      return b.combining("reduce_window", whole, Shape(extents.begin(), extents.begin() + kept), start, window->second, join)
+      return b
+          .combining("reduce_window", whole, Shape(extents.begin(), extents.begin() + kept), start,
+                     window->second, join)
           .moved(naturalOrder(kept), rank);
     }
     Array terms = alongReduction(at(term));
     Ints order = significant(terms.shape, terms.order), dims, left;
     for (auto [place, loop] : llvm::enumerate(order))
       (loop < kept ? left : dims).push_back(loop < kept ? loop : static_cast<int64_t>(place));
-    return b.combining("reduce", wrap(b.stored(terms, order), inOrder(terms.shape, order)), inOrder(terms.shape, left), start,
-                       {{"dimensions", b.getDenseI64ArrayAttr(dims)}}, join)
+    return b
+        .combining("reduce", wrap(b.stored(terms, order), inOrder(terms.shape, order)),
+                   inOrder(terms.shape, left), start,
+                   {{"dimensions", b.getDenseI64ArrayAttr(dims)}}, join)
         .moved(left, rank);
   }
 

@@ -76,7 +76,8 @@ void legalizeScalars(func::FuncOp function) {
 
 Array Translator::compare(StringRef direction, const Array &x, const Array &y) {
   return map("compare", {x, y}, getI1Type(),
-             {{"comparison_direction", iree::opaque(*this, kDialect, "comparison_direction " + direction)}});
+             {{"comparison_direction",
+               iree::opaque(*this, kDialect, "comparison_direction " + direction)}});
 }
 
 Array Translator::withSign(const Array &x, bool isSigned) {
@@ -109,7 +110,8 @@ Array Translator::scalarOp(Operation *op, function_ref<Array(Value)> operand) {
   }
   if (name == "floordivsi") {
     Array rest = map("remainder", operands), zero = like(x, 0);
-    Array isBelow = map("select", {compare("LT", y, zero), compare("GT", rest, zero), compare("LT", rest, zero)});
+    Array isBelow = map(
+        "select", {compare("LT", y, zero), compare("GT", rest, zero), compare("LT", rest, zero)});
     return map("subtract", {map("divide", operands), map("convert", isBelow, result)});
   }
   if (name == "trunci" && result.isInteger(1))

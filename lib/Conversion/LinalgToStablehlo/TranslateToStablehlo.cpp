@@ -14,7 +14,8 @@ static void eraseUnused(func::FuncOp function) {
   for (bool changed = true; std::exchange(changed, false);) {
     function.walk<WalkOrder::PostOrder, ReverseIterator>([&](Operation *op) {
       bool isOurs = op->getName().getDialectNamespace() == kDialect && op->getNumResults() > 0;
-      if (op->use_empty() && (isOurs || isa<scf::IfOp, scf::WhileOp, cf::AssertOp>(op) || isOpTriviallyDead(op))) {
+      if (op->use_empty() &&
+          (isOurs || isa<scf::IfOp, scf::WhileOp, cf::AssertOp>(op) || isOpTriviallyDead(op))) {
         op->erase();
         changed = true;
       }
@@ -26,8 +27,12 @@ static void enter(Translator &b, func::FuncOp function, BlockArgument argument) 
   auto type = dyn_cast<RankedTensorType>(argument.getType());
   if (!type)
     return;
+  // Only our own kernels read these, and StableHLO's serialiser cannot write them all.
+  for (StringRef mark : {kNibblesAttribute, kSevenBitsAttribute})
+    function.removeArgAttr(argument.getArgNumber(), mark);
   Value signless = argument;
-  if (function.removeArgAttr(argument.getArgNumber(), kUnsignedAttribute) && type.getElementType().isInteger()) {
+  if (function.removeArgAttr(argument.getArgNumber(), kUnsignedAttribute) &&
+      type.getElementType().isInteger()) {
     // The old ops go on reading a tensor without a sign.
     Operation *cast = iree::createOp(b, "stablehlo.bitcast_convert", argument, type);
     argument.replaceAllUsesExcept(signless = cast->getResult(0), cast);
@@ -47,7 +52,8 @@ static void leave(Translator &b, func::FuncOp function, Operation *results) {
     results->insertOperands(results->getNumOperands(), b.natural(b.status));
     function->setAttr("kiln.checks", b.getStrArrayAttr(b.messages));
   }
-  function.setType(b.getFunctionType(function.front().getArgumentTypes(), results->getOperandTypes()));
+  function.setType(
+      b.getFunctionType(function.front().getArgumentTypes(), results->getOperandTypes()));
 }
 
 namespace {

@@ -17,14 +17,17 @@ void Translator::narrow(Array &x, Array &y) {
     std::tie(x.value, y.value) = std::pair(first, second);
 }
 
-Array Translator::combining(StringRef name, const Array &terms, const Shape &shape, const Array &start,
-                            ArrayRef<NamedAttribute> attributes, function_ref<Array(const Array &, const Array &)> combine) {
+Array Translator::combining(StringRef name, const Array &terms, const Shape &shape,
+                            const Array &start, ArrayRef<NamedAttribute> attributes,
+                            function_ref<Array(const Array &, const Array &)> combine) {
   Type element = terms.element();
-  Operation *made = iree::createOp(*this, ("stablehlo." + name).str(), {natural(terms), natural(start)},
-                                   RankedTensorType::get(staticShape(shape), element), attributes, /*hasBody=*/true);
+  Operation *made = iree::createOp(
+      *this, ("stablehlo." + name).str(), {natural(terms), natural(start)},
+      RankedTensorType::get(staticShape(shape), element), attributes, /*hasBody=*/true);
   made->getRegion(0).getBlocks().clear();
-  addScalarRegion(*this, made->getRegion(0), {element, element},
-                  [&](ValueRange two) { return natural(combine(wrap(two[0], {}), wrap(two[1], {}))); });
+  addScalarRegion(*this, made->getRegion(0), {element, element}, [&](ValueRange two) {
+    return natural(combine(wrap(two[0], {}), wrap(two[1], {})));
+  });
   return wrap(made->getResult(0), shape);
 }
 
@@ -37,43 +40,56 @@ Array Translator::inserted(tensor::InsertSliceOp op) {
     after.push_back(size - first - own - max(own - 1, 0) * gaps.back());
   }
   // XLA makes such padding before a convolution a part of it.
-  if (auto fill = op.getDest().getDefiningOp<linalg::FillOp>(); fill && ShapedType::isStaticShape(staticShape(offsets)))
+  if (auto fill = op.getDest().getDefiningOp<linalg::FillOp>();
+      fill && ShapedType::isStaticShape(staticShape(offsets)))
     return spread(source, offsets, after, gaps, arrayOf(fill.value()));
   Array target = arrayOf(op.getDest());
   if (!product(steps).is(1)) {
     Array isInside = broadcast(splat(getBoolAttr(true), source.rank()), source.shape);
-    return map("select", {spread(isInside, offsets, after, gaps, splat(getBoolAttr(false), 0)),
-                          spread(source, offsets, after, gaps, splat(getZeroAttr(source.element()), 0)), target});
+    return map("select",
+               {spread(isInside, offsets, after, gaps, splat(getBoolAttr(false), 0)),
+                spread(source, offsets, after, gaps, splat(getZeroAttr(source.element()), 0)),
+                target});
   }
   SmallVector<Value> operands{stored(target, target.order), stored(source, target.order)};
   for (const Size &first : inOrder(offsets, target.order))
     operands.push_back(natural(size(first, 0)));
-  return whole::Translator::op("dynamic_update_slice", target.element(), target.shape, target.order, operands);
+  return whole::Translator::op("dynamic_update_slice", target.element(), target.shape, target.order,
+                               operands);
 }
 
 Array Translator::sorted(SortOp op) {
   Array keys = withSign(arrayOf(op->getOperand(0)), /*isSigned=*/false);
-  SmallVector<Value> operands{natural(keys), natural(broadcast(iota(keys.shape[1]).moved(1, 2), keys.shape))};
-  Operation *made = iree::createOp(*this, "stablehlo.sort", operands, ValueRange(operands).getTypes(),
-                                   {{"dimension", getI64IntegerAttr(1)}, {"is_stable", getBoolAttr(true)}}, /*hasBody=*/true);
+  SmallVector<Value> operands{natural(keys),
+                              natural(broadcast(iota(keys.shape[1]).moved(1, 2), keys.shape))};
+  Operation *made = iree::createOp(
+      *this, "stablehlo.sort", operands, ValueRange(operands).getTypes(),
+      {{"dimension", getI64IntegerAttr(1)}, {"is_stable", getBoolAttr(true)}}, /*hasBody=*/true);
   made->getRegion(0).getBlocks().clear();
-  addScalarRegion(*this, made->getRegion(0), {keys.element(), keys.element(), getI64Type(), getI64Type()},
-                  [&](ValueRange two) { return natural(compare("LT", wrap(two[0], {}), wrap(two[1], {}))); });
-  return stridedSlice(wrap(made->getResult(1), keys.shape), {0, 0}, views.shape(op.getInit()), {1, 1});
+  addScalarRegion(
+      *this, made->getRegion(0), {keys.element(), keys.element(), getI64Type(), getI64Type()},
+      [&](ValueRange two) { return natural(compare("LT", wrap(two[0], {}), wrap(two[1], {}))); });
+  return stridedSlice(wrap(made->getResult(1), keys.shape), {0, 0}, views.shape(op.getInit()),
+                      {1, 1});
 }
 
 /// A window that reaches back to the start, which XLA knows for a scan.
 Array Translator::scanned(ScanOp op) {
   Array input = arrayOf(op.getInput());
   int64_t length = input.shape[1].staticValue();
-  auto padding = DenseIntElementsAttr::get(RankedTensorType::get({3, 2}, getI64Type()), ArrayRef<int64_t>{0, 0, length - 1, 0, 0, 0});
-  return combining("reduce_window", input, input.shape, like(input, op.getMultiplies()).moved({-1, -1, -1}, 0),
-                   {{"window_dimensions", getDenseI64ArrayAttr({1, length, 1})}, {"padding", padding}},
-                   [&](const Array &x, const Array &y) { return op.getMultiplies() ? multiplied(x, y) : added(x, y); });
+  auto padding = DenseIntElementsAttr::get(RankedTensorType::get({3, 2}, getI64Type()),
+                                           ArrayRef<int64_t>{0, 0, length - 1, 0, 0, 0});
+  return combining(
+      "reduce_window", input, input.shape, like(input, op.getMultiplies()).moved({-1, -1, -1}, 0),
+      {{"window_dimensions", getDenseI64ArrayAttr({1, length, 1})}, {"padding", padding}},
+      [&](const Array &x, const Array &y) {
+        return op.getMultiplies() ? multiplied(x, y) : added(x, y);
+      });
 }
 
 Array Translator::otherOp(Operation *op) {
-  if (auto insertion = dyn_cast<tensor::InsertSliceOp>(op); insertion && insertion.getSourceType().getRank() == insertion.getType().getRank())
+  if (auto insertion = dyn_cast<tensor::InsertSliceOp>(op);
+      insertion && insertion.getSourceType().getRank() == insertion.getType().getRank())
     return inserted(insertion);
   if (auto sort = dyn_cast<SortOp>(op))
     return sorted(sort);
@@ -119,8 +135,9 @@ void Translator::controlFlow(Operation *op) {
       status = wrap(values.back(), {});
   };
 
-  OperationState state(getLoc(), isLoop ? "stablehlo.while" : "stablehlo.if",
-                       isLoop ? carried(op->getOperands()) : SmallVector<Value>{result(op->getOperand(0))}, types);
+  OperationState state(
+      getLoc(), isLoop ? "stablehlo.while" : "stablehlo.if",
+      isLoop ? carried(op->getOperands()) : SmallVector<Value>{result(op->getOperand(0))}, types);
   for (Region &region : op->getRegions()) {
     if (region.empty())
       return refuseOp(op);
@@ -135,7 +152,8 @@ void Translator::controlFlow(Operation *op) {
       translate(&inner);
     Operation *last = region.front().getTerminator();
     iree::createOp(*this, "stablehlo.return",
-                   isa<scf::ConditionOp>(last) ? SmallVector<Value>{result(last->getOperand(0))} : carried(last->getOperands()));
+                   isa<scf::ConditionOp>(last) ? SmallVector<Value>{result(last->getOperand(0))}
+                                               : carried(last->getOperands()));
     std::tie(arrays, status) = outside;
   }
   take(op->getResults(), OpBuilder::create(state)->getResults());

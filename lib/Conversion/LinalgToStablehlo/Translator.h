@@ -24,7 +24,8 @@ void legalizeScalars(func::FuncOp function);
 class Translator : public whole::Translator {
 public:
   explicit Translator(func::FuncOp function)
-      : whole::Translator(function.getContext(), "StableHLO", kHighestRank), entry(&function.front()) {}
+      : whole::Translator(function.getContext(), "StableHLO", kHighestRank),
+        entry(&function.front()) {}
 
   Type storageOf(Type type) override;
   Array constant(ElementsAttr elements) override;
@@ -33,8 +34,10 @@ public:
   Array multiplied(const Array &x, const Array &y) override { return map("multiply", {x, y}); }
   Array scalarOp(Operation *op, function_ref<Array(Value)> operand) override;
   Array broadcast(const Array &x, const Shape &shape) override;
-  Array stridedSlice(Array x, const Shape &offsets, const Shape &shape, const Shape &steps) override;
-  Array pad(const Array &x, const Shape &before, const Shape &after, const Array &element) override {
+  Array stridedSlice(Array x, const Shape &offsets, const Shape &shape,
+                     const Shape &steps) override;
+  Array pad(const Array &x, const Shape &before, const Shape &after,
+            const Array &element) override {
     return spread(x, before, after, Shape(x.rank(), 0), element);
   }
   Array concat(ArrayRef<Array> pieces, int64_t dim) override;
@@ -67,12 +70,14 @@ private:
   /// `x` with `shape`, stored in `order`.
   Value expanded(const Array &x, const Shape &shape, ArrayRef<int64_t> order);
   /// Pads, with `gaps` elements between neighbours too.
-  Array spread(const Array &x, const Shape &before, const Shape &after, const Shape &gaps, const Array &element);
+  Array spread(const Array &x, const Shape &before, const Shape &after, const Shape &gaps,
+               const Array &element);
   /// Two factors as they were before they were widened, if from one type.
   static void narrow(Array &x, Array &y);
   /// An op like stablehlo.reduce, whose region joins two elements.
   Array combining(StringRef name, const Array &terms, const Shape &shape, const Array &start,
-                  ArrayRef<NamedAttribute> attributes, function_ref<Array(const Array &, const Array &)> combine);
+                  ArrayRef<NamedAttribute> attributes,
+                  function_ref<Array(const Array &, const Array &)> combine);
   Array inserted(tensor::InsertSliceOp op);
   Array sorted(SortOp op);
   Array scanned(ScanOp op);

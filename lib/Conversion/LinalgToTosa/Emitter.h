@@ -28,7 +28,8 @@ public:
 
   Array broadcast(const Array &x, const Shape &shape) override;
   Array slice(const Array &x, const Shape &offsets, const Shape &shape);
-  Array stridedSlice(Array x, const Shape &offsets, const Shape &shape, const Shape &steps) override;
+  Array stridedSlice(Array x, const Shape &offsets, const Shape &shape,
+                     const Shape &steps) override;
   Array pad(const Array &x, const Shape &before, const Shape &after, const Array &element) override;
   Array concat(ArrayRef<Array> pieces, int64_t dim) override;
   /// Keeps `dim`, with size 1.

@@ -47,8 +47,9 @@ private:
   Array gatherRows(const Array &values, const Array &picks) override {
     Type element = values.element();
     Array bytes = element.isInteger(1) ? b.convert(values, b.getI8Type()) : values;
-    Array result = b.op("gather", bytes.element(), {values.shape[0], picks.shape[1], values.shape[2]}, {0, 1, 2},
-                        {b.natural(bytes), b.natural(element.isInteger(64) ? b.convert(picks, element) : picks)});
+    Array result = b.op(
+        "gather", bytes.element(), {values.shape[0], picks.shape[1], values.shape[2]}, {0, 1, 2},
+        {b.natural(bytes), b.natural(element.isInteger(64) ? b.convert(picks, element) : picks)});
     return b.convert(result, element);
   }
 

@@ -180,20 +180,20 @@ Tensor Builder::pad(const Tensor &input, const Indices &before, const Indices &a
               input.dtype(), shape);
 }
 
-std::pair<Tensor, Ints> Builder::padForWindow(const Tensor &input, const Window &window, const Indices &before,
-                                       const Indices &shape, Scalar element) {
+std::pair<Tensor, Ints> Builder::padForWindow(const Tensor &input, const Window &window,
+                                              const Indices &before, const Indices &shape,
+                                              Scalar element) {
   Ints own;
-    Indices low(input.rank(), 0), high = low;
-    for (int64_t dim = 2; dim < input.rank(); ++dim) {
-      Size reach = (shape[dim] - 1) * window.stride[dim - 2] + window.span(dim - 2);
-      Size after = reach - before[dim] - input.size(dim);
-      for (auto [amount, apart] :
-           {std::pair(before[dim], &low[dim]), std::pair(after, &high[dim])}) {
-        bool isOwn = amount.staticValue() >= 0;
-        own.push_back(isOwn ? amount.staticValue() : 0);
-        *apart = isOwn ? 0 : amount;
-      }
+  Indices low(input.rank(), 0), high = low;
+  for (int64_t dim = 2; dim < input.rank(); ++dim) {
+    Size reach = (shape[dim] - 1) * window.stride[dim - 2] + window.span(dim - 2);
+    Size after = reach - before[dim] - input.size(dim);
+    for (auto [amount, apart] : {std::pair(before[dim], &low[dim]), std::pair(after, &high[dim])}) {
+      bool isOwn = amount.staticValue() >= 0;
+      own.push_back(isOwn ? amount.staticValue() : 0);
+      *apart = isOwn ? 0 : amount;
     }
+  }
   return {pad(input, low, high, element), own};
 }
 

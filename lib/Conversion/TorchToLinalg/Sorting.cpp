@@ -141,7 +141,8 @@ static Lowered wholeTopK(Builder &b, Tensor input, Size count, Dim dim, bool lar
 }
 
 bool Builder::sortsWhole(const Size &length) const {
-  return Target::isForCpu(replaced()) && (!length.isStatic() || length.staticValue() > kMostComparedInPairs);
+  return Target::isForCpu(replaced()) &&
+         (!length.isStatic() || length.staticValue() > kMostComparedInPairs);
 }
 
 static Lowered sort(Builder &b, Tensor input, Dims dims, bool descending) {

@@ -3,10 +3,12 @@
 namespace kiln::whole {
 
 Formula::Formula(Translator &translator, linalg::GenericOp generic)
-    : generic(generic), rank(generic.getNumLoops()), kept(generic.getNumParallelLoops()), plainLoops(rank), extents(rank), base(translator) {
+    : generic(generic), rank(generic.getNumLoops()), kept(generic.getNumParallelLoops()),
+      plainLoops(rank), extents(rank), base(translator) {
   for (OpOperand &operand : generic->getOpOperands()) {
     Shape sizes = base.views.shape(operand.get());
-    for (auto [index, size] : llvm::zip(generic.getMatchingIndexingMap(&operand).getResults(), sizes))
+    for (auto [index, size] :
+         llvm::zip(generic.getMatchingIndexingMap(&operand).getResults(), sizes))
       if (auto loop = dyn_cast<AffineDimExpr>(index))
         extents[loop.getPosition()] = size;
   }
@@ -18,10 +20,12 @@ Array Formula::evaluate() {
   Operation *combine = yielded.getDefiningOp();
   // Where the terms are constant, a reduction's step may have folded to one of its operands.
   Array result = kept == rank || !combine || !llvm::is_contained(combine->getOperands(), total)
-          ? at(yielded) : reduction(combine, combine->getOperand(combine->getOperand(0) == total));
+                     ? at(yielded)
+                     : reduction(combine, combine->getOperand(combine->getOperand(0) == total));
   Ints targets = naturalOrder(kept);
   targets.resize(rank, -1);
-  return base.broadcast(result.moved(targets, kept), Shape(extents.begin(), extents.begin() + kept));
+  return base.broadcast(result.moved(targets, kept),
+                        Shape(extents.begin(), extents.begin() + kept));
 }
 
 Array Formula::alongReduction(const Array &terms) {
@@ -33,91 +37,92 @@ Array Formula::alongReduction(const Array &terms) {
 Array Formula::loopIndex(int64_t loop) { return base.iota(extents[loop]).moved(loop, rank); }
 
 Array Formula::at(Value scalar) {
-    if (auto known = fields.find(scalar); known != fields.end())
-      return known->second;
-    Array field = compute(scalar);
-    return fields[scalar] = field;
-  }
+  if (auto known = fields.find(scalar); known != fields.end())
+    return known->second;
+  Array field = compute(scalar);
+  return fields[scalar] = field;
+}
 
 Array Formula::compute(Value scalar) {
-    if (scalar.getParentBlock() != generic.getBody() || matchPattern(scalar, m_Constant()))
-      return base.arrayOf(scalar).moved({}, rank);
-    if (auto argument = dyn_cast<BlockArgument>(scalar))
-      return input(generic.getMatchingOpOperand(argument));
-    if (auto loop = scalar.getDefiningOp<linalg::IndexOp>())
-      return loopIndex(static_cast<int64_t>(loop.getDim()));
-    if (auto read = scalar.getDefiningOp<tensor::ExtractOp>())
-      return gather(base.arrayOf(read.getTensor()),
-                    llvm::map_to_vector<4>(read.getIndices(), [&](Value index) {
-                      auto loop = index.getDefiningOp<linalg::IndexOp>();
-                      return loop && static_cast<int64_t>(loop.getDim()) < plainLoops
-                                 ? Index{loop.getDim(), {}, {}}
-                                 : Index{{}, atIndex(index), index};
-                    }));
-    return base.scalarOp(scalar.getDefiningOp(), [&](Value operand) { return at(operand); });
-  }
+  if (scalar.getParentBlock() != generic.getBody() || matchPattern(scalar, m_Constant()))
+    return base.arrayOf(scalar).moved({}, rank);
+  if (auto argument = dyn_cast<BlockArgument>(scalar))
+    return input(generic.getMatchingOpOperand(argument));
+  if (auto loop = scalar.getDefiningOp<linalg::IndexOp>())
+    return loopIndex(static_cast<int64_t>(loop.getDim()));
+  if (auto read = scalar.getDefiningOp<tensor::ExtractOp>())
+    return gather(base.arrayOf(read.getTensor()),
+                  llvm::map_to_vector<4>(read.getIndices(), [&](Value index) {
+                    auto loop = index.getDefiningOp<linalg::IndexOp>();
+                    return loop && static_cast<int64_t>(loop.getDim()) < plainLoops
+                               ? Index{loop.getDim(), {}, {}}
+                               : Index{{}, atIndex(index), index};
+                  }));
+  return base.scalarOp(scalar.getDefiningOp(), [&](Value operand) { return at(operand); });
+}
 
 Array Formula::affine(AffineExpr expression) {
-    if (auto loop = dyn_cast<AffineDimExpr>(expression))
-      return loopIndex(loop.getPosition());
-    if (auto constant = dyn_cast<AffineConstantExpr>(expression))
-      return base.size(constant.getValue(), rank);
-    auto binary = cast<AffineBinaryOpExpr>(expression);
-    Array lhs = affine(binary.getLHS()), rhs = affine(binary.getRHS());
-    return binary.getKind() == AffineExprKind::Add ? base.added(lhs, rhs) : base.multiplied(lhs, rhs);
-  }
+  if (auto loop = dyn_cast<AffineDimExpr>(expression))
+    return loopIndex(loop.getPosition());
+  if (auto constant = dyn_cast<AffineConstantExpr>(expression))
+    return base.size(constant.getValue(), rank);
+  auto binary = cast<AffineBinaryOpExpr>(expression);
+  Array lhs = affine(binary.getLHS()), rhs = affine(binary.getRHS());
+  return binary.getKind() == AffineExprKind::Add ? base.added(lhs, rhs) : base.multiplied(lhs, rhs);
+}
 
 Array Formula::input(OpOperand *operand) {
-    Array source = base.arrayOf(operand->get());
-    AffineMap map = generic.getMatchingIndexingMap(operand);
-    SmallVector<Index, 4> indices;
-    Ints targets;
-    bool isWindow = !map.isProjectedPermutation(/*allowZeroInResults=*/true);
-    for (AffineExpr expression : map.getResults()) {
-      auto loop = dyn_cast<AffineDimExpr>(expression);
-      targets.push_back(loop ? int64_t{loop.getPosition()} : -1);
-      if (isWindow)
-        indices.push_back(loop ? Index{loop.getPosition(), {}, {}} : Index{{}, affine(expression), {}});
-    }
-    return isWindow ? gather(source, indices) : source.moved(targets, rank);
+  Array source = base.arrayOf(operand->get());
+  AffineMap map = generic.getMatchingIndexingMap(operand);
+  SmallVector<Index, 4> indices;
+  Ints targets;
+  bool isWindow = !map.isProjectedPermutation(/*allowZeroInResults=*/true);
+  for (AffineExpr expression : map.getResults()) {
+    auto loop = dyn_cast<AffineDimExpr>(expression);
+    targets.push_back(loop ? int64_t{loop.getPosition()} : -1);
+    if (isWindow)
+      indices.push_back(loop ? Index{loop.getPosition(), {}, {}}
+                             : Index{{}, affine(expression), {}});
   }
+  return isWindow ? gather(source, indices) : source.moved(targets, rank);
+}
 
 // A dimension that a plain loop reads belongs to the rows' N if the computed indices depend on that
 // loop, and to C if not.
 Array Formula::gather(Array source, SmallVector<Index, 4> indices) {
-    Ints batchDims, pickedDims, channelDims, batchLoops, pickLoops, channelLoops, readLoops;
-    Shape used = source.shape;
-    Array flat;
-    for (auto [dim, index] : llvm::zip(naturalOrder(source.rank()), indices)) {
-      // Reading the first of several elements needs no slice.
-      bool readsFirst = index.loop && extents[*index.loop].is(1) && !source.shape[dim].is(1);
-      if (index.loop && !readsFirst && !llvm::is_contained(readLoops, *index.loop)) {
-        readLoops.push_back(*index.loop);
-        used[dim] = extents[*index.loop];
-        continue;
-      }
-      pickedDims.push_back(dim);
-      if (source.shape[dim].is(1))
-        continue;
-      Array next = index.loop ? loopIndex(*index.loop) : index.computed;
-      flat =
-          flat.value ? base.added(base.multiplied(flat, base.size(source.shape[dim], rank)), next) : next;
+  Ints batchDims, pickedDims, channelDims, batchLoops, pickLoops, channelLoops, readLoops;
+  Shape used = source.shape;
+  Array flat;
+  for (auto [dim, index] : llvm::zip(naturalOrder(source.rank()), indices)) {
+    // Reading the first of several elements needs no slice.
+    bool readsFirst = index.loop && extents[*index.loop].is(1) && !source.shape[dim].is(1);
+    if (index.loop && !readsFirst && !llvm::is_contained(readLoops, *index.loop)) {
+      readLoops.push_back(*index.loop);
+      used[dim] = extents[*index.loop];
+      continue;
     }
-    Ints targets(source.rank(), -1);
-    for (int64_t dim : llvm::seq(source.rank())) {
-      if (llvm::is_contained(pickedDims, dim))
-        continue;
-      int64_t loop = targets[dim] = *indices[dim].loop;
-      bool isBatch = flat.value && !flat.shape[loop].is(1);
-      (isBatch ? batchDims : channelDims).push_back(dim);
-      (isBatch ? batchLoops : channelLoops).push_back(loop);
-    }
-    source = base.stridedSlice(source, Shape(source.rank(), 0), used, Shape(source.rank(), 1));
-    if (!flat.value)
-      return source.moved(targets, rank);
-    for (int64_t loop : llvm::seq(rank))
-      if (!llvm::is_contained(readLoops, loop) && !flat.shape[loop].is(1))
-        pickLoops.push_back(loop);
+    pickedDims.push_back(dim);
+    if (source.shape[dim].is(1))
+      continue;
+    Array next = index.loop ? loopIndex(*index.loop) : index.computed;
+    flat = flat.value ? base.added(base.multiplied(flat, base.size(source.shape[dim], rank)), next)
+                      : next;
+  }
+  Ints targets(source.rank(), -1);
+  for (int64_t dim : llvm::seq(source.rank())) {
+    if (llvm::is_contained(pickedDims, dim))
+      continue;
+    int64_t loop = targets[dim] = *indices[dim].loop;
+    bool isBatch = flat.value && !flat.shape[loop].is(1);
+    (isBatch ? batchDims : channelDims).push_back(dim);
+    (isBatch ? batchLoops : channelLoops).push_back(loop);
+  }
+  source = base.stridedSlice(source, Shape(source.rank(), 0), used, Shape(source.rank(), 1));
+  if (!flat.value)
+    return source.moved(targets, rank);
+  for (int64_t loop : llvm::seq(rank))
+    if (!llvm::is_contained(readLoops, loop) && !flat.shape[loop].is(1))
+      pickLoops.push_back(loop);
 
   Array values = base.grouped(source, {batchDims, pickedDims, channelDims});
   Array result = gatherRows(values, base.grouped(flat, {batchLoops, pickLoops}));

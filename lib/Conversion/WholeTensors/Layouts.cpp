@@ -40,11 +40,11 @@ void Translator::refuse(const Twine &reason) {
 }
 
 Array Translator::op(StringRef name, Type element, const Shape &shape, ArrayRef<int64_t> order,
-                  ValueRange operands, ArrayRef<NamedAttribute> attributes) {
+                     ValueRange operands, ArrayRef<NamedAttribute> attributes) {
   Shape held = inOrder(shape, order);
   Type type = RankedTensorType::get(staticShape(held), element);
-  Operation *created =
-      OpBuilder::create(getLoc(), getStringAttr(title.lower() + "." + name), operands, type, attributes);
+  Operation *created = OpBuilder::create(getLoc(), getStringAttr(title.lower() + "." + name),
+                                         operands, type, attributes);
   return {created->getResult(0), held, shape, Ints(order)};
 }
 
@@ -58,9 +58,8 @@ Value Translator::stored(const Array &x, ArrayRef<int64_t> order) {
   Ints dims;
   for (int64_t dim : to)
     dims.push_back(llvm::find(from, dim) - from.begin());
-  Array result =
-      op("transpose", x.element(), x.shape, to, reshapedFrom(x.value, x.held, inOrder(x.shape, from)),
-         permutation(dims));
+  Array result = op("transpose", x.element(), x.shape, to,
+                    reshapedFrom(x.value, x.held, inOrder(x.shape, from)), permutation(dims));
   return reshapedFrom(result.value, result.held, inOrder(x.shape, order));
 }
 
@@ -78,8 +77,9 @@ Array Translator::like(const Array &x, double number) {
 }
 
 Array Translator::size(const Size &size, int64_t rank) {
-  return size.isStatic() ? splat(getIntegerAttr(storageOf(getIndexType()), size.staticValue()), rank)
-                         : arrayOf(size.dynamicValue()).moved({}, rank);
+  return size.isStatic()
+             ? splat(getIntegerAttr(storageOf(getIndexType()), size.staticValue()), rank)
+             : arrayOf(size.dynamicValue()).moved({}, rank);
 }
 
 std::pair<Shape, Ints> Translator::layoutOf(ArrayRef<Array> operands) {

@@ -19,6 +19,13 @@ static int64_t bytesOf(Value value) {
   return type.getNumElements() * llvm::divideCeilSigned(type.getElementTypeBitWidth(), 8);
 }
 
+/// What a conversion has made for TOSA or StableHLO alone, and @prepare's CPU could not run.
+static bool awaitsTranslation(Operation *op) {
+  StringRef dialect = op->getName().getDialectNamespace();
+  return dialect == "tosa" ||
+         ((dialect == "kiln" || isa<tensor::InsertSliceOp>(op)) && !Target::isAttached(op));
+}
+
 namespace {
 
 class Hoister {
@@ -95,8 +102,7 @@ private:
   bool canRunAhead(Operation *op) {
     SetVector<Value> inputs = inputsOf(op);
     bool runsOnHost = iree::isDispatch(op) && Target::of(op).isCpu();
-    // The TOSA ops that a conversion has made so far are not yet valid on their own.
-    if (!(runsOnHost || isMemoryEffectFree(op)) || op->getName().getDialectNamespace() == "tosa" ||
+    if (!(runsOnHost || isMemoryEffectFree(op)) || awaitsTranslation(op) ||
         op->hasTrait<OpTrait::IsTerminator>() ||
         !llvm::all_of(inputs, [&](Value input) { return isKnown(input); }))
       return false;

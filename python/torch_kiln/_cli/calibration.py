@@ -12,6 +12,7 @@ from torch.utils import _pytree as pytree
 
 from .._compiler.quantisation import quantized
 from .._compiler.quantisation.exporting import Batch, copied, in_eval_mode
+from .._compiler.quantisation.integer_tosa import grids_of
 from .._runtime import arrays
 from ..errors import FileError
 from .inputs import read_inputs
@@ -75,13 +76,13 @@ def _error(model: Any, narrow: Any, batches: Sequence[Batch]) -> float:
     return math.sqrt(squares[0] / squares[1])
 
 
-def quantized_on_file(model: Any, example: inspect.BoundArguments, options: Options) -> Any:
+def quantized_on_file(model: Any, example: inspect.BoundArguments, options: Options) -> torch.fx.GraphModule:
     assert options.quantize
     batches = _batches(options.quantize, example)
     route = "tosa" if options.output_type == "tosa" else "linalg"
     # A GPU takes what any CPU does.
     target = options.target if (options.backend or "cpu").lower() == "cpu" else "x86-64-v2"
-    narrow = quantized(model, iter(batches), route, target)
+    narrow = quantized(model, iter(batches), route, target, options.has_integer_ends)
     if isinstance(model, torch.export.ExportedProgram):
         model = model.module()
     with in_eval_mode(model):
@@ -89,4 +90,10 @@ def quantized_on_file(model: Any, example: inspect.BoundArguments, options: Opti
     click.echo(
         f"In int8, the results for {options.quantize} differ from the float model's by {error:.2%}.", err=True
     )
+    for kind, grids in zip(
+        ("Input", "Output"), grids_of(narrow) if options.has_integer_ends else (), strict=False
+    ):
+        for number, grid in enumerate(grids):
+            if grid:
+                click.echo(f"{kind} {number}: scale {grid.scale!r}, zero point {grid.zero_point}", err=True)
     return narrow

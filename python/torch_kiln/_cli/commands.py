@@ -109,6 +109,10 @@ def compile_command(model: str, inputs: tuple[str, ...], output: Path | None, **
         if options["output_type"] not in (None, suffix[1:]):
             raise click.UsageError(f"a {suffix} file cannot hold {options['output_type']}")
         options["output_type"] = suffix[1:]
+    if suffix == ".tosa" and options["quantize"]:
+        if options["dynamic"]:
+            raise click.UsageError("a .tosa file of integers has static sizes; leave out --dynamic")
+        options["has_integer_ends"] = True
     with display.progress():
         source = _open(model, inputs, options)
         text = outputs.write(source, output) if output else outputs.ir_text(source.lowered())
@@ -210,7 +214,9 @@ def verify_command(
 
 @main.command("ops")
 @click.argument("pattern", default="")
-@click.option("--output-type", type=click.Choice(["linalg", "tosa"]), help="Only through this IR.")
+@click.option(
+    "--output-type", type=click.Choice(["linalg", "tosa", "stablehlo"]), help="Only through this IR."
+)
 @click.option("--dtype", metavar="NAME", help="Only this dtype, like f16 or i64.")
 @click.option("--refused", is_flag=True, help="Only what does not pass.")
 @_json_option

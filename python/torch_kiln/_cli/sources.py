@@ -25,6 +25,8 @@ class Options:
     dynamic: Sequence[str]
     keep_ir: str | None
     quantize: str | None
+    has_integer_ends: bool = False
+    """Whether the quantised model takes and returns int8, as it does in a .tosa file."""
 
 
 class Source(abc.ABC):

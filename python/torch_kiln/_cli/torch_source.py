@@ -21,6 +21,7 @@ from torch.utils import _pytree as pytree
 
 from .._compiler.compile import compile
 from .._compiler.lower import lower
+from .._compiler.quantisation.integer_tosa import lowered_on_levels
 from .._compiler.verify import verify
 from .._frontend.capture import Model
 from .._frontend.capture.origins import innermost_in
@@ -134,6 +135,8 @@ class TorchSource(Source):
         }
 
     def lowered(self) -> Any:
+        if self._options.has_integer_ends:
+            return lowered_on_levels(self._model, (self._args, self._kwargs), self._options.tosa_version)
         return lower(self._model, self._args, self._kwargs, **self._common())
 
     def executable(self) -> Executable:

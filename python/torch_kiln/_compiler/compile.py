@@ -16,12 +16,12 @@ from .tosa import TosaTarget, tosa_target_for
 from .traces import Options, Route
 
 
-def route_named(
-    output_type: str, tosa_target: TosaTarget | str | None, toolchain: Toolchain
-) -> Route:
+def route_named(output_type: str, tosa_target: TosaTarget | str | None, toolchain: Toolchain) -> Route:
     route = output_type_named(output_type)
     if route not in ("linalg", "tosa", "stablehlo"):
-        raise ArgumentError(f"an Executable is compiled through 'linalg', 'tosa' or 'stablehlo', not {output_type!r}")
+        raise ArgumentError(
+            f"an Executable is compiled through 'linalg', 'tosa' or 'stablehlo', not {output_type!r}"
+        )
     if route == "tosa" and toolchain.target.backend == "reference":
         raise ArgumentError(
             "the reference backend runs linalg; for TOSA, use save_tosa and tosa_reference_model"

@@ -294,7 +294,7 @@ class CompilingExecutable(Executable):
             return self._program_for(arguments)[0]
 
     def _general_program(self) -> Program | None:
-        """For the declared sizes. A Route has one for each size, so none if the example takes another path."""
+        """For the declared sizes. A Route has one for each size, so none for an example on another path."""
         assert self._declared
         example = self._declared[1]
         with keeping_ir(self.options.ir_folder):

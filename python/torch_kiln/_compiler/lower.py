@@ -44,7 +44,7 @@ def passes_to(output_type: str, legal_ops: Collection[str] = ()) -> list[str]:
 
 def _mark_aliases(function: Any, captured: Captured) -> None:
     """XLA may then put the new value of an argument into its memory."""
-    marks = [{} for _ in function.type.inputs]
+    marks: list[dict[str, Any]] = [{} for _ in function.type.inputs]
     if "arg_attrs" in function.attributes:
         marks = [{x.name: x.attr for x in mark} for mark in function.attributes["arg_attrs"]]
     for result, argument in captured.interface.written:

@@ -49,6 +49,8 @@ def save_stablehlo(module: Any, path: str | os.PathLike[str], version: str | Non
         artifact = artifact_of(module, version)
     except ValueError:
         newest = _stablehlo.get_current_version()
-        raise ArgumentError(f"StableHLO {version!r} cannot hold this module; give a version up to {newest}") from None
+        raise ArgumentError(
+            f"StableHLO {version!r} cannot hold this module; give a version up to {newest}"
+        ) from None
     with replacing(Path(path)) as draft:
         draft.write_bytes(artifact)

@@ -83,14 +83,18 @@ def _flatbuffer(text: str) -> bytes:
     return done.stdout
 
 
+def require_tosa_path(path: str | os.PathLike[str]) -> Path:
+    if Path(path).suffix not in (".tosa", ".mlir"):
+        raise ArgumentError(f"the path must end in .tosa or .mlir: {path}")
+    return Path(path)
+
+
 def save_tosa(module: Any, path: str | os.PathLike[str]) -> None:
     """Writes what `lower` gave for "tosa": as a flatbuffer for .tosa, and as text for .mlir.
 
     The text is in generic form, which IREE, tosa-tools and mlir-opt all read.
     """
-    path = Path(path)
-    if path.suffix not in (".tosa", ".mlir"):
-        raise ArgumentError(f"the path must end in .tosa or .mlir: {path}")
+    path = require_tosa_path(path)
     if not hasattr(module, "operation") or TARGET_ATTRIBUTE not in module.operation.attributes:
         raise ArgumentError("save_tosa takes a module that was lowered with output_type='tosa'")
     text = module.operation.get_asm(print_generic_op_form=True)

@@ -34,7 +34,7 @@ Route = TosaTarget | Literal["stablehlo"] | None
 """The IR that an Executable goes through, unless that is linalg. Both others need code for each size."""
 Shapes = tuple[tuple[int, ...], ...]
 Builder = Callable[[Imported, tuple[int, ...], Shapes], Build]
-"""Takes the imported module, the outputs whose size depends on data, and for a Route the arguments' shapes."""
+"""Takes the module, the outputs whose size depends on data, and for a Route the arguments' shapes."""
 
 
 @dataclass(frozen=True)
@@ -84,7 +84,10 @@ class Trace:
         self.effects, self.switches, self._options = captured.effects, captured.switches, options
         in_place: InPlace = "all" if options.trains else "parts"
         self.source = import_graph(captured, in_place, options.restores, options.follows_tf32)
-        if isinstance(options.route, TosaTarget) and (text := with_known_scales(self.source.text, captured)) != self.source.text:
+        if (
+            isinstance(options.route, TosaTarget)
+            and (text := with_known_scales(self.source.text, captured)) != self.source.text
+        ):
             self.source = Imported(text, text.encode())
         self.programs: dict[Hashable, Program] = {}
         self._builds: dict[Hashable, Build] = {}

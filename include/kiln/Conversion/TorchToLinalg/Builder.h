@@ -100,16 +100,16 @@ public:
                const Indices &steps);
   /// `target` with `source` in the place of that slice.
   virtual Tensor insertSlice(const Tensor &source, const Tensor &target, const Indices &offsets,
-                     const Indices &steps);
+                             const Indices &steps);
   /// A kiln.put. `place` gives the index in `target` of each of `values`.
   Tensor put(const Tensor &target, const Tensor &values, int64_t ordered,
              function_ref<Indices(const Indices &at)> place);
   /// Negative amounts cut elements off.
   Tensor pad(const Tensor &input, const Indices &before, const Indices &after, Scalar element);
-  /// For a native op with a window: the input, and the amounts before and after each dimension that the op
-  /// must pad itself. Those that are negative or dynamic cannot be its own.
-  std::pair<Tensor, Ints> padForWindow(const Tensor &input, const Window &window, const Indices &before,
-                                       const Indices &shape, Scalar element);
+  /// For a native op with a window: the input, and the amounts before and after each dimension that
+  /// the op must pad itself. Those that are negative or dynamic cannot be its own.
+  std::pair<Tensor, Ints> padForWindow(const Tensor &input, const Window &window,
+                                       const Indices &before, const Indices &shape, Scalar element);
 
   // A target overrides these where it has a better form than a formula.
 

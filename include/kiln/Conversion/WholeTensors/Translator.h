@@ -32,7 +32,8 @@ Shape inOrder(const Shape &shape, ArrayRef<int64_t> order);
 Ints significant(const Shape &shape, ArrayRef<int64_t> order);
 bool areSame(const Shape &lhs, const Shape &rhs);
 
-/// Makes named matmuls formulas, and erases what is not needed: the checks too, unless they are kept.
+/// Makes named matmuls formulas, and erases what is not needed: the checks too, unless they are
+/// kept.
 void prepareOps(func::FuncOp function, bool keepsChecks);
 
 class Translator : public ImplicitLocOpBuilder {
@@ -54,7 +55,9 @@ public:
   /// Records the first reason why the current op cannot be translated. Building goes on, to no
   /// effect.
   void refuse(const Twine &reason);
-  void refuseOp(Operation *op) { refuse(title + " has nothing for " + op->getName().getStringRef()); }
+  void refuseOp(Operation *op) {
+    refuse(title + " has nothing for " + op->getName().getStringRef());
+  }
   std::string refusal;
   /// The op that `refusal` is about.
   Operation *refused = nullptr;
@@ -94,8 +97,10 @@ public:
   /// An arith or math op, given how to get its operands.
   virtual Array scalarOp(Operation *op, function_ref<Array(Value)> operand) = 0;
   virtual Array broadcast(const Array &x, const Shape &shape) = 0;
-  virtual Array stridedSlice(Array x, const Shape &offsets, const Shape &shape, const Shape &steps) = 0;
-  virtual Array pad(const Array &x, const Shape &before, const Shape &after, const Array &element) = 0;
+  virtual Array stridedSlice(Array x, const Shape &offsets, const Shape &shape,
+                             const Shape &steps) = 0;
+  virtual Array pad(const Array &x, const Shape &before, const Shape &after,
+                    const Array &element) = 0;
   virtual Array concat(ArrayRef<Array> pieces, int64_t dim) = 0;
 
   Views views;

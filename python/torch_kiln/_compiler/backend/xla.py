@@ -16,8 +16,13 @@ from ..._support.stages import announce
 from ...errors import DeviceError, LoweringError, failed_check
 from ..stablehlo import artifact_of, register_stablehlo
 
-# These would drop a rounding between two ops, and a NaN in a maximum.
-_EXACT = [("xla_allow_excess_precision", False), ("xla_cpu_enable_fast_min_max", False)]
+# Otherwise XLA drops a rounding between two ops and a NaN in a maximum, and divides by a reciprocal.
+_EXACT = [
+    ("xla_allow_excess_precision", False),
+    ("xla_cpu_enable_fast_min_max", False),
+    ("xla_disable_hlo_passes", "algsimp"),
+    ("xla_cpu_ftz", False),
+]
 
 
 @functools.cache
@@ -47,13 +52,14 @@ def on_device(array: Array) -> Any:
         return jax.device_put(arrays.copied(array), device)
 
 
-def compiled_by_xla(artifact: bytes) -> Callable[[Sequence[Any]], list[np.ndarray]]:
+def compiled_by_xla(artifact: bytes, is_exact: bool = True) -> Callable[[Sequence[Any]], list[np.ndarray]]:
     """Its @main must have static sizes."""
     device = _cpu()
     from jaxlib import xla_client as xla
 
     options = xla.CompileOptions()
-    options.env_option_overrides = _EXACT
+    if is_exact:
+        options.env_option_overrides = _EXACT
     try:
         executable = device.client.compile_and_load(artifact, xla.DeviceList((device,)), options)
     except xla.XlaRuntimeError as error:
@@ -69,7 +75,9 @@ class XlaCode:
         """Its last result is the status word."""
         announce("compiling with XLA")
         module = ir.Module.parse(stablehlo, register_stablehlo(ir.Context()))
-        self._messages = [x.value for x in ir.SymbolTable(module.operation)["forward"].attributes["kiln.checks"]]
+        self._messages = [
+            x.value for x in ir.SymbolTable(module.operation)["forward"].attributes["kiln.checks"]
+        ]
         self._program = compiled_by_xla(artifact_of(module))
         self._weights: list[Any] = []
 

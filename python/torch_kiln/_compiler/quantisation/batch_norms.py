@@ -1,4 +1,4 @@
-"""Folds batch norms into the layers before them. torchao would also fold those whose layer has other readers."""
+"""Folds batch norms into the layers before them. torchao would also fold into a layer with other readers."""
 
 import operator
 from typing import Any
@@ -19,13 +19,20 @@ def _fold(model: GraphModule, norm: Any) -> bool:
     layer = norm.args[0]
     if op_of(layer) not in _LAYERS or len(layer.users) > 1 or any(x.args[1] for x in norm.users):
         return False
-    weight, bias = (*layer.args[1:3], None)[:2]
-    stored = [weight, bias, *norm.args[1:5]]
-    if any(x is not None and x.op != "get_attr" for x in stored) or layer.meta["val"].dim() != weight.meta["val"].dim():
+    weight, bias = layer.args[1], layer.args[2] if len(layer.args) > 2 else None
+    stored: list[Any] = [weight, bias, *norm.args[1:5]]
+    if (
+        any(x is not None and x.op != "get_attr" for x in stored)
+        or layer.meta["val"].dim() != weight.meta["val"].dim()
+    ):
         return False
-    filters, offsets, scale, shift, mean, variance = (x and operator.attrgetter(x.target)(model) for x in stored)
+    filters, offsets, scale, shift, mean, variance = (
+        x and operator.attrgetter(x.target)(model) for x in stored
+    )
     folded = []
-    for kind, tensor in zip("wb", fuse_conv_bn_weights(filters, offsets, mean, variance, norm.args[6], scale, shift), strict=True):
+    for kind, tensor in zip(
+        "wb", fuse_conv_bn_weights(filters, offsets, mean, variance, norm.args[6], scale, shift), strict=True
+    ):
         # Other calls of the layer keep the old ones.
         model.register_buffer(name := f"{norm.name}_{kind}", tensor.detach())
         with model.graph.inserting_before(layer):
@@ -38,7 +45,9 @@ def _fold(model: GraphModule, norm: Any) -> bool:
 
 
 def fold_batch_norms(model: GraphModule) -> None:
-    for norm in model.graph.find_nodes(op="call_function", target=aten._native_batch_norm_legit_no_training.default):
+    for norm in model.graph.find_nodes(
+        op="call_function", target=aten._native_batch_norm_legit_no_training.default
+    ):
         if not _fold(model, norm):
             # This hides the layer from torchao.
             with model.graph.inserting_before(norm):

@@ -39,7 +39,7 @@ def in_eval_mode(model: Any) -> Iterator[None]:
 
 
 def _with_dynamic_sizes(model: torch.nn.Module, example: Batch) -> torch.export.ExportedProgram:
-    shapes = torch.export.ShapesCollection()
+    shapes: Any = torch.export.ShapesCollection()
     for x in pytree.tree_leaves(example):
         if isinstance(x, torch.Tensor):
             shapes[x] = {axis: torch.export.Dim.AUTO for axis, size in enumerate(x.shape) if size > 1}
@@ -63,14 +63,26 @@ def _program(model: torch.nn.Module, example: Batch) -> torch.export.ExportedPro
     return _with_dynamic_sizes(model, example)
 
 
-def exported(model: Any, example: Batch) -> torch.fx.GraphModule:
+def _as_convolution(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> Any:
+    """An NPU streams a convolution's weights, but holds both operands of a matmul in its small memory."""
+    if weight.dim() != 2:
+        return NotImplemented
+    pixels = x.reshape(1, -1, 1, x.size(-1)).permute(0, 3, 1, 2)
+    sums = torch.conv2d(pixels, weight.reshape(*weight.shape, 1, 1), bias)
+    return sums.permute(0, 2, 3, 1).reshape(*x.shape[:-1], weight.size(0))
+
+
+def exported(model: Any, example: Batch, for_tosa: bool) -> torch.fx.GraphModule:
     """Without writes in place, and with weights of its own. Each size is dynamic if the model allows that."""
     try:
         # PyTorch warns of its own classes as it copies them.
         with warnings.catch_warnings(action="ignore", category=FutureWarning), in_eval_mode(model):
             if not isinstance(model, torch.export.ExportedProgram):
-                model = _program(model if isinstance(model, torch.nn.Module) else _Function(model), copied(example))
-            graph = copy.deepcopy(model.run_decompositions({}).module())
+                model = _program(
+                    model if isinstance(model, torch.nn.Module) else _Function(model), copied(example)
+                )
+            table = {torch.ops.aten.linear.default: _as_convolution} if for_tosa else {}
+            graph = copy.deepcopy(model.run_decompositions(table).module())
     except Exception as error:
         raise CaptureError(
             "quantising needs torch.export, which failed with the first batch as the model's arguments: "

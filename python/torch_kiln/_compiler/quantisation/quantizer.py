@@ -1,6 +1,7 @@
 """Tells torchao's PT2E flow which tensors to quantise, and runs it."""
 
 import itertools
+import operator
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -20,7 +21,16 @@ aten, decomposed = torch.ops.aten, torch.ops.quantized_decomposed
 _CONVOLUTIONS = dict.fromkeys((aten.conv1d, aten.conv2d, aten.conv3d), (0, 1, 0))
 _MATMULS = {aten.linear: (0, 1, 0), aten.mm: (0, 1, 1), aten.matmul: (0, 1, 1), aten.addmm: (1, 2, 1)}
 # For TOSA: ops that keep their input's scale, ops that need one of their own, and the clamps that join those.
-_MOVES = {aten.view, aten.reshape, aten.flatten, aten.permute, aten.transpose, aten.squeeze, aten.unsqueeze}
+_MOVES = {
+    aten.view,
+    aten._unsafe_view,
+    aten.reshape,
+    aten.flatten,
+    aten.permute,
+    aten.transpose,
+    aten.squeeze,
+    aten.unsqueeze,
+}
 _MOVES |= {aten.slice, aten.select, aten.clone, aten.contiguous, aten.dropout, aten.max_pool2d}
 _CLAMPS = {aten.relu, aten.relu6, aten.hardtanh}
 _INTEGER_OPS = {aten.add, aten.sub, aten.mul, aten.cat, aten.mean, aten.avg_pool2d, aten.adaptive_avg_pool2d}
@@ -33,6 +43,8 @@ _BY_TOKEN = "kiln_by_token"
 class Recipe:
     is_integer_only: bool
     """Whether all scales are static, and the ops between the layers are quantised too."""
+    has_integer_ends: bool
+    """Whether the inputs and outputs are quantised, whatever reads or computes them."""
     activations: torch.dtype
     largest_weight: int
 
@@ -65,8 +77,10 @@ class _Quantizer(specs.Quantizer):
             _annotation(node).output_qspec = specs.SharedQuantizationSpec(like) if like else self._activations
 
     def _quantise_after_clamp(self, node: Node) -> None:
-        first, *others = node.users or [node]
-        self._quantise(first if not others and op_of(first) in _CLAMPS else node)
+        end = node
+        while len(end.users) == 1 and op_of(end := next(iter(end.users))) in _MOVES:
+            pass
+        self._quantise(end if op_of(end) in _CLAMPS else node)
 
     def _suits_all_readers(self, x: Node) -> bool:
         """Others, such as comparisons, could magnify the rounding."""
@@ -76,7 +90,7 @@ class _Quantizer(specs.Quantizer):
 
     def _annotate_layer(self, node: Node, x: Any, weight: Any, axis: int) -> None:
         if (
-            weight.op != "get_attr"
+            (weight.args[0] if op_of(weight) is aten.view else weight).op != "get_attr"
             or x.op == "get_attr"
             or (op_of(node) in _MATMULS and weight.meta["val"].dim() != 2)
         ):
@@ -101,14 +115,19 @@ class _Quantizer(specs.Quantizer):
 
     def annotate(self, model: GraphModule) -> GraphModule:
         for node in filter(_is_float32, model.graph.nodes):
+            if node.op == "placeholder" and self._recipe.has_integer_ends:
+                self._quantise(node)
             inputs = list(filter(_is_float32, node.all_input_nodes))
             if layer := (_CONVOLUTIONS | _MATMULS).get(op_of(node)):
                 self._annotate_layer(node, node.args[layer[0]], node.args[layer[1]], layer[2])
             elif self._recipe.is_integer_only and inputs and self._quantised.issuperset(inputs):
-                if op_of(node) in _MOVES:
+                if op_of(node) in _MOVES or (op_of(node) is aten.pad and not any(node.args[3:])):
                     self._quantise(node, like=inputs[0])
                 elif op_of(node) in _INTEGER_OPS and node not in self._quantised:
                     self._quantise_after_clamp(node)
+        if self._recipe.has_integer_ends:
+            for node in filter(_is_float32, model.graph.output_node().all_input_nodes):
+                self._quantise(node)
         return model
 
     def validate(self, model: GraphModule) -> None:
@@ -138,11 +157,28 @@ def _quantise_tokens(model: GraphModule, dtype: torch.dtype) -> None:
     model.recompile()
 
 
+def _round_biases(model: GraphModule) -> None:
+    """A bias that is a whole number in the scale of the sums is the convolution's own in TOSA."""
+    for node in [x for x in model.graph.nodes if op_of(x) in _CONVOLUTIONS and len(x.args) > 2]:
+        x, weight, bias = node.args[:3]
+        is_integer = (op_of(x), op_of(weight)) == (
+            decomposed.dequantize_per_tensor,
+            decomposed.dequantize_per_channel,
+        )
+        if is_integer and bias and bias.op == "get_attr":
+            scales, real = (operator.attrgetter(y.target)(model) for y in (weight.args[1], bias))
+            unit = scales.double() * x.args[1]
+            model.register_buffer(name := f"{node.name}_rounded_bias", ((real / unit).round() * unit).float())
+            with model.graph.inserting_before(node):
+                node.update_arg(2, model.graph.get_attr(name))
+    model.graph.eliminate_dead_code()
+
+
 @torch.no_grad()
 def calibrated(model: Any, batches: Iterator[Batch], recipe: Recipe) -> GraphModule:
     if (first := next(batches, None)) is None:
         raise ArgumentError("quantising needs at least one batch")
-    observed = prepare_pt2e(exported(model, first), _Quantizer(recipe))
+    observed = prepare_pt2e(exported(model, first, recipe.is_integer_only), _Quantizer(recipe))
     for number, (args, kwargs) in enumerate(map(copied, itertools.chain([first], batches))):
         try:
             observed(*args, **kwargs)
@@ -151,6 +187,8 @@ def calibrated(model: Any, batches: Iterator[Batch], recipe: Recipe) -> GraphMod
                 f"calibrating fails on batch {number}: {type(error).__name__}: {error}"
             ) from error
     result = convert_pt2e(observed)
+    if recipe.is_integer_only:
+        _round_biases(result)
     _quantise_tokens(result, recipe.activations)
     # PT2E forbids these, though the mode no longer matters.
     del result.train, result.eval
