@@ -74,6 +74,7 @@ INDEX = torch.tensor([2, 0, 2])
         (lambda x: F.max_pool2d(x, 3, 2, 1), "pad reduce_window maximum"),
         (lambda x: x.cumsum(2), "reduce_window add"),
         (lambda x: x.amax((0, 2)), "reduce maximum"),
+        (lambda x: x[:1].sum(0), "slice add"),
         (lambda x: x.slice_scatter(x[:, :2] * 2, 1, 1, 3), "dynamic_update_slice"),
         (lambda x: x.index_add(1, INDEX, x[:, :3]), "scatter"),
         (lambda x: x.argsort(1), "sort"),
@@ -90,6 +91,7 @@ def test_ops_are_those_that_xla_optimises(function, names):
     assert {name.partition(".")[0] for name in used} == {"builtin", "func", "stablehlo"}
     assert used >= {f"stablehlo.{name}" for name in names.split()}
     assert ("stablehlo.gather" in used) == (names == "gather")
+    assert "dimensions = []" not in str(module)
     assert_matches(on_xla(module, [x])(), [function(x)])
 
 

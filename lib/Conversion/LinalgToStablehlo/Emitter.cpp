@@ -17,7 +17,8 @@ NamedAttribute fullPrecision(Builder &b) {
 void addScalarRegion(ImplicitLocOpBuilder &b, Region &region, TypeRange elements,
                      function_ref<Value(ValueRange)> body) {
   OpBuilder::InsertionGuard guard(b);
-  Block *block = b.createBlock(&region);
+  Block *block = &region.front();
+  b.setInsertionPointToStart(block);
   for (Type element : elements)
     block->addArgument(RankedTensorType::get({}, element), b.getLoc());
   iree::createOp(b, "stablehlo.return", body(block->getArguments()));

@@ -187,6 +187,8 @@ private:
     Ints order = significant(terms.shape, terms.order), dims, left;
     for (auto [place, loop] : llvm::enumerate(order))
       (loop < kept ? left : dims).push_back(loop < kept ? loop : static_cast<int64_t>(place));
+    if (dims.empty())
+      return join(start.moved({}, rank), terms);
     return b
         .combining("reduce", wrap(b.stored(terms, order), inOrder(terms.shape, order)),
                    inOrder(terms.shape, left), start,

@@ -84,7 +84,6 @@ public:
         *this, "stablehlo.scatter", {old, indices, convert(updates, wide)}, old.getType(),
         {{"scatter_dimension_numbers", iree::opaque(*this, to_stablehlo::kDialect, numbers)}},
         /*hasBody=*/true);
-    op->getRegion(0).getBlocks().clear();
     // In the order of the enum.
     constexpr std::array kJoins{"", "stablehlo.add", "stablehlo.multiply", "stablehlo.maximum",
                                 "stablehlo.minimum"};

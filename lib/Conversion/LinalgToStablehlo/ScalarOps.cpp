@@ -121,6 +121,12 @@ Array Translator::scalarOp(Operation *op, function_ref<Array(Value)> operand) {
     refuseOp(op);
   if (isa<CastOpInterface>(op))
     return x.element() == result ? x : map(translated, x, result);
+  // An Executable promises eager's answer. XLA would divide by a reciprocal, or cancel exp and log.
+  if (status.value && isa<FloatType>(result) && name != "select" && !isCombining) {
+    Shape shape = layoutOf(operands).first;
+    for (Array &each : operands)
+      each = map("optimization_barrier", name == "divf" ? broadcast(each, shape) : each);
+  }
   Array value = map(translated, operands);
   return result.isInteger() ? withSign(value, /*isSigned=*/true) : value;
 }

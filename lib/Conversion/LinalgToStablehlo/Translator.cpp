@@ -1,6 +1,8 @@
 // The ops on tensors that are not formulas, control flow, and checks.
 #include "Translator.h"
 
+#include "llvm/Support/SaveAndRestore.h"
+
 namespace kiln::to_stablehlo {
 
 void Translator::narrow(Array &x, Array &y) {
@@ -24,7 +26,7 @@ Array Translator::combining(StringRef name, const Array &terms, const Shape &sha
   Operation *made = iree::createOp(
       *this, ("stablehlo." + name).str(), {natural(terms), natural(start)},
       RankedTensorType::get(staticShape(shape), element), attributes, /*hasBody=*/true);
-  made->getRegion(0).getBlocks().clear();
+  llvm::SaveAndRestore inside(isCombining, true);
   addScalarRegion(*this, made->getRegion(0), {element, element}, [&](ValueRange two) {
     return natural(combine(wrap(two[0], {}), wrap(two[1], {})));
   });
@@ -65,7 +67,6 @@ Array Translator::sorted(SortOp op) {
   Operation *made = iree::createOp(
       *this, "stablehlo.sort", operands, ValueRange(operands).getTypes(),
       {{"dimension", getI64IntegerAttr(1)}, {"is_stable", getBoolAttr(true)}}, /*hasBody=*/true);
-  made->getRegion(0).getBlocks().clear();
   addScalarRegion(
       *this, made->getRegion(0), {keys.element(), keys.element(), getI64Type(), getI64Type()},
       [&](ValueRange two) { return natural(compare("LT", wrap(two[0], {}), wrap(two[1], {}))); });

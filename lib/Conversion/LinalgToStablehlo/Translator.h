@@ -15,7 +15,8 @@ constexpr StringLiteral kUnsignedAttribute = "kiln.unsigned";
 std::string listed(ArrayRef<int64_t> numbers);
 /// Otherwise some devices multiply float32 with fewer bits.
 NamedAttribute fullPrecision(Builder &b);
-/// Gives `op` one more region, on tensors of rank 0. `body` builds its result from its arguments.
+/// Fills an empty region that works on tensors of rank 0. `body` builds its result from its
+/// arguments.
 void addScalarRegion(ImplicitLocOpBuilder &b, Region &region, TypeRange elements,
                      function_ref<Value(ValueRange)> body);
 /// Rewrites the math ops that StableHLO lacks in terms of those that it has.
@@ -83,6 +84,8 @@ private:
   Array scanned(ScanOp op);
 
   Block *entry;
+  /// Whether it is building the region of a reduction, which XLA must recognise.
+  bool isCombining = false;
   DenseMap<Attribute, Array> constants;
 };
 

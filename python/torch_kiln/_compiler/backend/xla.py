@@ -16,13 +16,8 @@ from ..._support.stages import announce
 from ...errors import DeviceError, LoweringError, failed_check
 from ..stablehlo import artifact_of, register_stablehlo
 
-# Otherwise XLA drops a rounding between two ops and a NaN in a maximum, and divides by a reciprocal.
-_EXACT = [
-    ("xla_allow_excess_precision", False),
-    ("xla_cpu_enable_fast_min_max", False),
-    ("xla_disable_hlo_passes", "algsimp"),
-    ("xla_cpu_ftz", False),
-]
+# Otherwise XLA drops a rounding between two ops, and a NaN in a maximum.
+_EXACT = [("xla_allow_excess_precision", False), ("xla_cpu_enable_fast_min_max", False)]
 
 
 @functools.cache
