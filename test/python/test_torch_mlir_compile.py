@@ -100,7 +100,7 @@ def test_the_make_fx_and_script_recipe(capsys):
     ("options", "message"),
     [
         ({"output_type": "mhlo"}, "use output_type='stablehlo'"),
-        ({"backend": "MHLO"}, "Use output_type='linalg'"),
+        ({"backend": "MHLO"}, "use output_type='stablehlo'"),
         ({"output_type": "onnx"}, "unknown output_type 'onnx'"),
         ({"output_type": "torch", "backend": "linalg"}, "contradicts"),
         ({"output_type": "linalg", "backend_legal_ops": ["aten.t"]}, "only valid with the torch output type"),

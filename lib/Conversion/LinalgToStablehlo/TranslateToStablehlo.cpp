@@ -23,6 +23,11 @@ static void eraseUnused(func::FuncOp function) {
   }
 }
 
+static bool isExpressible(Type type) {
+  auto tensor = dyn_cast<RankedTensorType>(type);
+  return (tensor ? tensor.getElementType() : type).isIntOrIndexOrFloat();
+}
+
 static void enter(Translator &b, func::FuncOp function, BlockArgument argument) {
   auto type = dyn_cast<RankedTensorType>(argument.getType());
   if (!type)
@@ -66,6 +71,19 @@ struct TranslateToStablehlo : impl::TranslateToStablehloBase<TranslateToStablehl
     signalPassFailure();
   }
 
+  bool checkTypes(func::FuncOp function) {
+    auto check = [&](Value value) {
+      if (isExpressible(value.getType()))
+        return true;
+      refuse(value.getLoc(), llvm::formatv("StableHLO has no type like {0}", value.getType()));
+      return false;
+    };
+    auto visit = [&](Operation *op) {
+      return WalkResult(success(llvm::all_of(op->getResults(), check)));
+    };
+    return llvm::all_of(function.getArguments(), check) && !function.walk(visit).wasInterrupted();
+  }
+
   void runOnOperation() override {
     func::FuncOp function = getOperation();
     if (function.isExternal() || function->hasAttr(kPrepareAttribute))
@@ -73,6 +91,8 @@ struct TranslateToStablehlo : impl::TranslateToStablehloBase<TranslateToStablehl
     if (!function.getBody().hasOneBlock())
       return refuse(function.getLoc(), "StableHLO has no branches between blocks");
     whole::prepareOps(function, checkValues);
+    if (!checkTypes(function))
+      return;
     legalizeScalars(function);
 
     SmallVector<Operation *> ops(llvm::make_pointer_range(function.front()));

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from .._compiler.stablehlo import save_stablehlo
 from .._compiler.tosa import TARGET_ATTRIBUTE, save_tosa
 from .._support.files import replacing
 from .._support.stages import announce
@@ -33,6 +32,8 @@ def write(source: Source, path: Path) -> str:
     elif path.suffix == ".tosa":
         save_tosa(product, path)
     elif path.suffix == ".stablehlo":
+        from .._compiler.stablehlo import save_stablehlo  # `kiln run` needs no compiler.
+
         save_stablehlo(product, path)
     else:
         with replacing(path) as draft:
