@@ -59,6 +59,17 @@ def test_dynamic_case(name):
     assert_matches(on_xla(module, inputs)(), list(map(as_real, pytree.tree_leaves(model(*inputs)))))
 
 
+@pytest.mark.parametrize(("layer", "is_maximum"), [(nn.Linear(2, 3), True), (nn.Identity(), False)])
+@torch.no_grad()
+def test_relu_is_a_maximum_where_no_zero_would_lose_its_sign(layer, is_maximum):
+    model, x = nn.Sequential(layer, nn.ReLU()), torch.tensor([[-0.0, -3], [2, 1], [torch.nan, 1]])
+    module = lowered(model, x)
+    assert ("stablehlo.maximum" in str(module)) == is_maximum
+    (result,) = on_xla(module, [x])()
+    assert_matches(result, model(x))
+    assert torch.equal(result[:2].signbit(), model(x)[:2].signbit())
+
+
 FILTER = torch.ones(4, 2, 3, 3)
 INDEX = torch.tensor([2, 0, 2])
 

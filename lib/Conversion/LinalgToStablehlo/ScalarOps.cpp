@@ -74,6 +74,25 @@ void legalizeScalars(func::FuncOp function) {
   }
 }
 
+/// A sum is -0 only if all its terms are, and a sum of products starts from 0.
+static bool isNeverNegativeZero(Value value, int depth = 4) {
+  Operation *op = value.getDefiningOp();
+  StringRef name = op && depth > 0 ? op->getName().stripDialect() : "";
+  if (name == "convolution" || name == "dot_general")
+    return true;
+  return llvm::is_contained({"add", "reshape", "transpose"}, name) &&
+         llvm::any_of(op->getOperands(),
+                      [&](Value x) { return isNeverNegativeZero(x, depth - 1); });
+}
+
+/// `x < 0 ? 0 : x`, which keeps the -0 that a maximum would not.
+static bool isRelu(Operation *op) {
+  auto test = isa<arith::SelectOp>(op) ? op->getOperand(0).getDefiningOp<arith::CmpFOp>() : nullptr;
+  return test && test.getPredicate() == arith::CmpFPredicate::OLT &&
+         test.getLhs() == op->getOperand(2) && matchPattern(test.getRhs(), m_PosZeroFloat()) &&
+         matchPattern(op->getOperand(1), m_PosZeroFloat());
+}
+
 Array Translator::compare(StringRef direction, const Array &x, const Array &y) {
   return map("compare", {x, y}, getI1Type(),
              {{"comparison_direction",
@@ -108,6 +127,9 @@ Array Translator::scalarOp(Operation *op, function_ref<Array(Value)> operand) {
     if (llvm::is_contained({"oeq", "une", "olt", "ole", "ogt", "oge"}, predicate))
       return compare(predicate.take_back(2).upper(), x, y);
   }
+  // XLA makes faster kernels of a maximum.
+  if (isRelu(op) && isNeverNegativeZero(y.value))
+    return map("maximum", {y, operands[1]});
   if (name == "floordivsi") {
     Array rest = map("remainder", operands), zero = like(x, 0);
     Array isBelow = map(
