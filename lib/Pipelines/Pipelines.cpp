@@ -69,13 +69,17 @@ static void buildTorchBackendPipeline(OpPassManager &pm, const TorchBackendOptio
   addCleanup(pm);
 }
 
+static void addSignatureConversion(OpPassManager &pm) {
+  pm.addPass(createFuncBackendTypeConversion());
+  pm.addNestedPass<func::FuncOp>(createFinalizingBackendTypeConversion());
+}
+
 static void addLinalgConversion(OpPassManager &pm, const IntegerContractionsOptions &integers) {
   addCleanup(pm);
   pm.addNestedPass<func::FuncOp>(createIntegerContractions(integers));
   addCleanup(pm);
   pm.addNestedPass<func::FuncOp>(createConvertTorchToLinalg());
-  pm.addPass(createFuncBackendTypeConversion());
-  pm.addNestedPass<func::FuncOp>(createFinalizingBackendTypeConversion());
+  addSignatureConversion(pm);
   addCleanup(pm);
 }
 
@@ -88,18 +92,21 @@ static void buildTosaConversion(OpPassManager &pm, const TosaOptions &options) {
   functions.addPass(createTranslateToTosa(options.translation()));
 }
 
-static void buildTosaPipeline(OpPassManager &pm, const TosaOptions &options) {
+static void addLayerFolding(OpPassManager &pm) {
   pm.addPass(createInlinerPass());
   pm.addNestedPass<func::FuncOp>(createCSEPass());
   // Folding batch norm first would put floats between a dequantised filter and its convolution.
   pm.addNestedPass<func::FuncOp>(createIntegerContractions());
   pm.addNestedPass<func::FuncOp>(createFoldBatchNorm());
   addCleanup(pm);
+}
+
+static void buildTosaPipeline(OpPassManager &pm, const TosaOptions &options) {
+  addLayerFolding(pm);
   pm.addNestedPass<func::FuncOp>(createRequantise());
   addCleanup(pm);
   pm.addNestedPass<func::FuncOp>(createConvertTorchForTosa({options.checkValues}));
-  pm.addPass(createFuncBackendTypeConversion());
-  pm.addNestedPass<func::FuncOp>(createFinalizingBackendTypeConversion());
+  addSignatureConversion(pm);
   pm.addNestedPass<func::FuncOp>(createCSEPass());
   if (options.prepareWeights)
     pm.addPass(createHoistWeightWork());
@@ -110,14 +117,9 @@ static void buildTosaPipeline(OpPassManager &pm, const TosaOptions &options) {
 }
 
 static void buildStablehloPipeline(OpPassManager &pm, const StablehloOptions &options) {
-  pm.addPass(createInlinerPass());
-  pm.addNestedPass<func::FuncOp>(createCSEPass());
-  pm.addNestedPass<func::FuncOp>(createIntegerContractions());
-  pm.addNestedPass<func::FuncOp>(createFoldBatchNorm());
-  addCleanup(pm);
+  addLayerFolding(pm);
   pm.addNestedPass<func::FuncOp>(createConvertTorchForStablehlo({options.checkValues}));
-  pm.addPass(createFuncBackendTypeConversion());
-  pm.addNestedPass<func::FuncOp>(createFinalizingBackendTypeConversion());
+  addSignatureConversion(pm);
   pm.addNestedPass<func::FuncOp>(createCSEPass());
   if (options.prepareWeights)
     pm.addPass(createHoistWeightWork({.keepViews = true, .keepHalves = true}));

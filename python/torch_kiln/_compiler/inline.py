@@ -16,8 +16,11 @@ from .._runtime.convention import converted
 from .._support.generic_ir import printed
 
 # The op that makes a constant, and the attribute that holds its value.
-_CONSTANT_OPS = {"linalg": ("arith.constant", "value"), "tosa": ("tosa.const", "values")}
-_CONSTANT_OPS |= {"stablehlo": ("stablehlo.constant", "value")}
+_CONSTANT_OPS = {
+    "linalg": ("arith.constant", "value"),
+    "tosa": ("tosa.const", "values"),
+    "stablehlo": ("stablehlo.constant", "value"),
+}
 
 
 def _elements(weight: Weight, argument_type: ir.Type, as_resource: bool) -> ir.Attribute:
